@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tests.diffusion.test_datasets import config, task_of
 from tests.diffusion.test_images import Notes, found, listed, note_with, saved, write
-from tests.support import clips, inpainting, jobs, pipelines, wan
+from tests.support import clips, editing, inpainting, jobs, pipelines, wan
 from zlaunch.errors import UsageError
 from zlaunch.init.from_data import EDITING_MODEL, IMAGE_MODEL, from_data
 from zlaunch.job.images import show_images
@@ -61,6 +61,28 @@ def test_a_missing_ambiguous_or_damaged_partner_is_refused_by_name(tmp_path, fil
     write(tmp_path, {"data/a.png": 0, "before/a.png": 1} | files)
     with pytest.raises(UsageError, match=re.escape(problem)):
         found("data", control="before", prompt="x")
+
+
+def test_the_screen_shows_that_an_edit_lacks_its_controls_or_its_prompts_picture(tmp_path):
+    write(tmp_path, {"data/a.png": 0, "data/a.txt": "make it winter", "before/a.png": 1})
+    prompts = ["snow", {"prompt": "ice", "image": "before/a.png"}]
+    spec = editing.write_spec(
+        tmp_path, "kontext", editing.save(tmp_path / "base", "kontext"), eval={"prompts": prompts}
+    )
+    paired, bare = task_of(spec), task_of(spec, "data.control=[]")
+
+    assert (paired.described["Data"], bare.described["Data"]) == ("1 image, 1 with controls", "1 image, no controls")
+    assert paired.data_preview(notes := Notes()).lengths == "captions of 3 words"
+    assert note_with(notes, "have no `image`").endswith('from text alone: "snow".')
+    bare.data_preview(notes := Notes())
+    assert not any("`image`" in note for note in notes)
+
+
+def test_uncaptioned_pictures_may_be_controls(tmp_path):
+    write(tmp_path, {"data/after/a.png": 0, "data/after/a.txt": "make it winter", "data/before/a.png": 1})
+    with pytest.raises(UsageError, match=r"go in data\.control"):
+        found("data")
+    assert pairs(found("data", control="data/before").train) == [(0, 1)]
 
 
 def test_entries_and_validation_data_have_their_own_controls(tmp_path):
@@ -259,3 +281,9 @@ def test_data_shows_a_clip_from_its_first_frame_to_the_last_that_trains(tmp_path
         (1, None, None),
     ]
     assert [picture.getpixel((9, 9))[0] for picture in pictures[1:-1]] == pytest.approx([0, 40, 80, 120, 160], abs=2)
+
+
+def test_a_lora_in_a_controlnets_spec_is_not_only_told_to_merge(tmp_path):
+    spec = pipelines.write_spec(tmp_path, "base", "data", lora={"rank": 2}, export={"comfyui": True})
+    with pytest.raises(UsageError, match="For a ControlNet, remove `lora`"):
+        SpecFile(spec, ["data.control=edges"])

@@ -1,13 +1,16 @@
 """`zlaunch plan` for video models on their published shapes."""
 
 import io
+import json
 
 import pytest
 
 from benchmarks.video_fits import write_spec
-from tests.support import full_size
+from tests.diffusion.test_datasets import task_of
+from tests.support import clips, full_size, wan
 from zlaunch.job.plan import Planner
 from zlaunch.plan.forecast import changes_for
+from zlaunch.plan.workload import Workload
 from zlaunch.ui.plan import show
 
 TOKENS, WIDTH, BLOCKS = 21 * 30 * 52, 5120, 40  # of 81 frames at 832x480
@@ -27,8 +30,32 @@ def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
     assert forecast.memory.host["pixels"] == 2 * 4 * 81 * 832 * 480 * 3 * 4  # four clips on each rank, in fp32
     assert "pixels read ahead" in out.getvalue()
     assert {"model.quantize=fp8", "model.quantize=nf4"} <= {remedy.overrides[0] for remedy in forecast.remedies}
-    tried = {change.override for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, 0)}
+    tried = {
+        change.override
+        for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, Workload.of(forecast.task))
+    }
     assert {"data.frames=57", "data.frames=41", "data.frames=17", "eval.frames=41"} <= tried
+
+
+@pytest.mark.parametrize(
+    ("override", "smaller"),
+    [
+        ("eval.size=null", ["576x320", "384x192"]),
+        ("eval.size=480x832", ["320x576", "192x384"]),
+        ("eval.prompts=[{prompt: fox, size: 832x480}]", []),
+    ],
+)
+def test_smaller_samples_keep_the_shape_of_the_clips(tmp_path, override, smaller):
+    base = wan.save(tmp_path / "base", "wan21")
+    config = base / "transformer" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_max_seq_len": 128}))
+    clips.write_clip(tmp_path / "data" / "a.mp4", clips.random_frames(5, (52, 30)))
+    keys = {"resolution": 640, "frames": 5, "prompt": "a fox"}
+    task = task_of(wan.write_spec(tmp_path, base, tmp_path / "data", 1, keys, eval={"prompts": ["fox"]}), override)
+
+    changes = changes_for(task.spec, task.spec, Workload.of(task))
+
+    assert [one.override for one in changes if one.key == "eval.size"] == [f"eval.size={size}" for size in smaller]
 
 
 @pytest.mark.sweep

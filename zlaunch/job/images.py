@@ -86,7 +86,8 @@ def show_images(
                 print(json.dumps(_values(placement, family, draws[at])), file=out)
                 continue
             title = ", ".join([placement.where, *_facts(placement, family)])
-            console.print(Text(f"Image {placement.number + 1} ({printable(title)})", "bold"))
+            kind = "Clip" if placement.view.image.is_clip else "Image"
+            console.print(Text(f"{kind} {placement.number + 1} ({printable(title)})", "bold"))
             changed = _changed(placement, draws[at])
             lines = [*placement.captions, *(f"drawn as: {caption or '(none)'}" for caption in changed)]
             lines += [

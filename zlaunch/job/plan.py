@@ -68,8 +68,7 @@ class Planner:
             download = sum(shapes.to_download.values())
             assumed = sorted(shapes.assumed)
             self._packs = task.spec.train.packing is True
-            longest = workload.longest // task.spec.task_row.sequences
-            found = [] if plan.memory and plan.memory.fits else remedies(spec_file.spec, plan, longest, self._replan)
+            found = [] if plan.memory and plan.memory.fits else remedies(spec_file.spec, plan, workload, self._replan)
         try:
             next_action = self._next_action(plan)
         except ZlaunchError as error:

@@ -259,9 +259,8 @@ def _replan(
     if tighter := budget.tighten(failure.activity, machine.memory_per_rank(plan.spec)):
         return _retry_note(failure, plan, *tighter)
 
-    longest = budget.longest // plan.spec.task_row.sequences
     mildest: dict[str, Change] = {}
-    for change in _useful_changes(failure.activity, spec_file.spec, plan, longest, machine):
+    for change in _useful_changes(failure.activity, spec_file.spec, plan, budget.workload, machine):
         if spec_file.allows(change.override):
             mildest.setdefault(change.key if change.changes_result else change.override, change)
     changes = sorted(mildest.values(), key=lambda change: (change.changes_result, change.cost))
@@ -297,14 +296,16 @@ def _caution(change: Change, run: RunFolder) -> str:
     return f" (changes the result, so add --restart{'' if needs_restart else ' or --accept-changes'})"
 
 
-def _useful_changes(activity: Activity, given: Spec, plan: Plan, longest: int, machine: Machine) -> Iterator[Change]:
+def _useful_changes(
+    activity: Activity, given: Spec, plan: Plan, workload: Workload, machine: Machine
+) -> Iterator[Change]:
     spec = plan.spec
     useless = {"launch.processes=auto"} if spec.launch.processes == machine.gpus else set()
     if plan.ranks == 1:
         useless.add("zero.resident=auto")
     if plan.checkpoint_bytes / plan.ranks < NEGLIGIBLE_SHARE * machine.gpu_memory:  # as with most LoRAs
         useless.add("zero.offload=optimizer")
-    changes = list(changes_for(given, spec, longest))
+    changes = list(changes_for(given, spec, workload))
     if activity is not Activity.SAMPLING:
         changes = [change for change in changes if not change.key.startswith("eval.")]
     if spec.is_custom:  # There, `auto` is the most, and a loss that couples examples depends on the split.

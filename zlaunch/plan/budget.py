@@ -72,9 +72,8 @@ class Budget:
         return self._plan
 
     @property
-    def longest(self) -> int:
-        """The tokens or pixels of the longest example."""
-        return self._workload.longest
+    def workload(self) -> Workload:
+        return self._workload
 
     def notes(self) -> list[str]:
         if self._cuts or not self._limit:

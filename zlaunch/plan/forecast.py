@@ -69,7 +69,7 @@ class Remedy:
 Replan = Callable[[tuple[Change, ...], tuple[Change, ...]], Plan | None]
 
 
-def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Remedy]:
+def remedies(given: Spec, plan: Plan, workload: Workload, replan: Replan) -> list[Remedy]:
     """The remedies for `given`, the spec as written. Those that cost only speed come first.
 
     No remedy holds a smaller one that will do. One that changes the result is listed even where offloading alone would
@@ -95,7 +95,7 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
         speed = [changes for changes in speed if _offload_cost(changes) < _offload_cost(offloading.changes)]
     samples_count = plan.least_memory and "sampling" in plan.least_memory.rank
     to_result = [
-        one for one in _changes_to_result(plan.spec, longest) if samples_count or not one.key.startswith("eval.")
+        one for one in _changes_to_result(plan.spec, workload) if samples_count or not one.key.startswith("eval.")
     ]
     of_results: list[Remedy] = []
     enough: list[set[str]] = []
@@ -113,9 +113,9 @@ def remedies(given: Spec, plan: Plan, longest: int, replan: Replan) -> list[Reme
     return [offloading, *of_results] if offloading else of_results
 
 
-def changes_for(given: Spec, spec: Spec, longest: int) -> list[Change]:
+def changes_for(given: Spec, spec: Spec, workload: Workload) -> list[Change]:
     """Every single change that might save memory, unproved. `spec` is that of the plan."""
-    return [*_changes_to_speed(given, spec), *_changes_to_result(spec, longest)]
+    return [*_changes_to_speed(given, spec), *_changes_to_result(spec, workload)]
 
 
 def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> None:
@@ -161,7 +161,7 @@ def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
         yield Change("zero.offload=all", 20, "weights and optimizer wait in RAM")
 
 
-def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
+def _changes_to_result(spec: Spec, workload: Workload) -> Iterator[Change]:
     if spec.launch.device == "cuda" and spec.train.precision == "fp32":
         yield Change("train.precision=auto", 1, "16-bit arithmetic", True)
     if not spec.lora and not spec.trains_controlnet:
@@ -171,13 +171,13 @@ def _changes_to_result(spec: Spec, longest: int) -> Iterator[Change]:
     if (spec.is_language_model or spec.is_pipeline) and spec.model.quantize != "nf4":
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
     if spec.is_language_model:
-        for step, length in enumerate(_lengths_below(longest)):
+        for step, length in enumerate(_lengths_below(workload.longest // spec.task_row.sequences)):
             yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
     if spec.is_pipeline:
-        yield from _changes_to_a_pipeline(spec)
+        yield from _changes_to_a_pipeline(spec, workload.sample_size)
 
 
-def _changes_to_a_pipeline(spec: Spec) -> Iterator[Change]:
+def _changes_to_a_pipeline(spec: Spec, sample_size: tuple[int, int]) -> Iterator[Change]:
     """Those that need the task built anew. The cache and the samples' size leave the trained weights as they are."""
     if not spec.data.cache:
         yield Change("data.cache=true", 1, "frozen encoders run once, and are freed")
@@ -189,11 +189,9 @@ def _changes_to_a_pipeline(spec: Spec) -> Iterator[Change]:
     if {HIGH_NOISE, LOW_NOISE} <= set(trained) and not (spec.lora and spec.eval.prompts):  # Samples load both.
         others = ",".join(name for name in trained if name != HIGH_NOISE)
         yield Change(f"train.components={others}", 2, f"one denoiser, and the {HIGH_NOISE} in a run of its own", True)
-    side = spec.data.largest_resolution or 0
-    drawn = list(map(int, spec.eval.size.split("x"))) if spec.eval.size else [side, side]
     for step, quarters in enumerate((3, 2)):
-        width, height = (_fraction_of(one, quarters) for one in drawn)
-        if spec.eval.prompts and min(width, height) >= SHORTEST["eval.size"]:
+        width, height = (_fraction_of(one, quarters) for one in sample_size)
+        if width * height >= SHORTEST["eval.size"] ** 2:
             yield Change(f"eval.size={width}x{height}", 1 + step, "smaller samples")
     if frames := spec.data.frames:
         lengths = [frames] if isinstance(frames, int) else frames
@@ -202,7 +200,7 @@ def _changes_to_a_pipeline(spec: Spec) -> Iterator[Change]:
         for step, most in enumerate(_frames_below(max(lengths))):
             yield Change(f"data.frames={_capped(lengths, most)}", 5 + step, "shorter clips", True)
     for step, quarters in enumerate((3, 2)):
-        if (most := _fraction_of(side, quarters)) >= SHORTEST["data.resolution"]:
+        if (most := _fraction_of(spec.data.largest_resolution or 0, quarters)) >= SHORTEST["data.resolution"]:
             effect = "smaller frames" if frames else "smaller images"
             yield Change(f"data.resolution={_capped(spec.data.resolutions, most)}", 6 + step, effect, True)
 

@@ -114,6 +114,7 @@ class Workload:
     validation_rows: int = 0
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
     staged: Mapping[str, ModelSizes] = field(default_factory=dict)  # of each model that `Task.encode` runs
+    sample_size: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(cls, task: Task) -> "Workload":
@@ -137,6 +138,7 @@ class Workload:
             validation_rows=len(task.validation or ()),
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
             staged={name: ModelSizes.of([component]) for name, component in staged.items()},
+            sample_size=task.sample_size(),
         )
 
     def cut_to(self, longest: int) -> "Workload":

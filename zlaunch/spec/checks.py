@@ -145,7 +145,8 @@ def _clashes(spec: Spec) -> Problems:
     if spec.export.comfyui and spec.lora and not spec.export.merge:
         yield (
             ("export", "comfyui"),
-            "a LoRA always gets a file for ComfyUI. For a whole model in one file, also set `export.merge: true`.",
+            "a LoRA always gets a file for ComfyUI. For a whole model in one file, also set `export.merge: true`."
+            + (" For a ControlNet, remove `lora`." if spec.data.has_controls else ""),
         )
     if not spec.is_pipeline and spec.eval.prompts != spec.eval.texts:
         yield ("eval", "prompts"), f"under `task: {spec.task}`, each of `eval.prompts` is plain text."

@@ -150,6 +150,10 @@ class Task(ABC):
         can_checkpoint = all(getattr(model, "supports_gradient_checkpointing", True) for model in models)
         self.activations = Activations(kept=1, checkpointed=1 if can_checkpoint else None)
 
+    def sample_size(self) -> tuple[int, int]:
+        """The width and the height of the largest sample that `eval.size` would change, or zeros."""
+        return 0, 0
+
     def load_in_words(self, size: int) -> str:
         """A micro-batch whose `Examples.sizes` add up to this."""
         return f"{size:,} {self.spec.modality.size_unit}"

@@ -362,6 +362,8 @@ def problem_list(problems: list[tuple[str, str]], sound: int, key: str, kind: st
             "A caption is a .txt file of the image's name, or the `text` of its row (see data.columns). "
             f"{prompt}, or class_tokens in kohya's config, captions all images that have none."
         )
+        if key == "data.path" and kind == "images":
+            lines.append("The pictures that an edit or a ControlNet starts from need none, and go in data.control.")
     if any(problem == HDR for _, problem in problems):
         lines.append(HDR_ADVICE)
     return "\n".join(lines)

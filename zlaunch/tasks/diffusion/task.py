@@ -1,5 +1,6 @@
 """Fine-tuning of a diffusers pipeline: its parts, its images and its cache, as one task."""
 
+import math
 import os
 from functools import cached_property
 from pathlib import Path
@@ -160,6 +161,13 @@ class Diffusion(Task):
         except Exception as error:  # A model's code can fail in any way without its values, and must still train.
             return guessed_activations(self._pipeline, self.components, type(error).__name__)
 
+    def sample_size(self) -> tuple[int, int]:
+        requests = zip(self.spec.eval.prompts, sample_requests(self.spec, self._pipeline.family), strict=True)
+        sizes = (
+            self._pipeline.view(request).size for entry, request in requests if isinstance(entry, str) or not entry.size
+        )
+        return max(sizes, key=math.prod, default=(0, 0))
+
     def load_in_words(self, size: int) -> str:
         view = self._training.costliest()
         if view.frames < 2:
@@ -172,8 +180,10 @@ class Diffusion(Task):
         self._note_data(progress)
         words = [len(caption.split()) for caption in self._training.written_captions()]
         first = next(self._training.placements())
-        lengths = f"captions of {min(words):,} to {max(words):,} words"
-        return DataPreview(lengths, first.where, [(first.captions[0], False)])
+        span = " to ".join(f"{count:,}" for count in sorted({min(words), max(words)}))
+        return DataPreview(
+            f"captions of {span} word{'' if max(words) == 1 else 's'}", first.where, [(first.captions[0], False)]
+        )
 
     def identity(self) -> dict[str, str]:
         rows = self._training.identity()
@@ -247,12 +257,23 @@ class Diffusion(Task):
     def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
         self.exporter.save_snapshot(trained, run, step)
 
+    @cached_property
+    def _paired(self) -> int:
+        """How many of the training images have a control."""
+        return sum(map(bool, self._training.images.column("controls")))
+
     def _note_data(self, progress: Progress) -> None:
         for note in notes_on(self._datasets, self._pipeline.family):
             progress.note(note)
         for name in self._turns.left_out(Timetable(self.spec, self.examples).steps):
             progress.note(f"The run is so short that no step trains the {name}. Raise train.steps.")
         family = self._pipeline.family
+        bare = [f'"{one.prompt[:30]}"' for one in sample_requests(self.spec, family) if not one.pictures]
+        if bare and self._paired == self.counts["train"]:
+            progress.note(
+                "Every example has a control, but these of eval.prompts have no `image`, so "
+                f"they draw from text alone: {some_of(bare, 3)}."
+            )
         longest = Prompt(
             max(self._training.written_captions(), key=len), family.controls(self._training.costliest()).seen
         )
@@ -267,6 +288,8 @@ class Diffusion(Task):
         data = [f"{counts['train']:,} images" if counts["train"] > 1 else "1 image"]
         if family.is_video:
             data = [clips_and_stills(self._training.images.column("seconds")[: counts["train"]], family.fps)]
+        if family.control_rule.most:
+            data.append(f"{self._paired:,} with controls" if self._paired else "no controls")
         if len(self.examples) > counts["train"]:
             resolutions = " and resolutions" if len(self._training.resolutions) > 1 else ""
             data.append(f"{len(self.examples):,} rows with their repeats{resolutions}")
