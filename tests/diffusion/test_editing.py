@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import pytest
@@ -194,6 +195,9 @@ def test_a_lora_resumes_on_other_ranks_and_draws_alike_everywhere(tmp_path, base
     for file in (job.output / "samples/step-3/0.png", tmp_path / "sampled.png"):
         assert oracle.difference(Image.open(file), stock) <= 1
     assert (job.output / "comfyui.safetensors").is_file()
+    assert re.search(r"data:\n +resolution: \d+\n", (job.output / "model/README.md").read_text())
+    bare = launchers.zlaunch("sample", job.output, "a hen", "--out", tmp_path / "bare.png")
+    assert "--image" in bare.stderr  # It is a note, or a refusal where the pipeline needs a picture.
 
 
 @pytest.mark.gpu

@@ -159,6 +159,7 @@ def test_a_plan_offers_the_change_that_costs_the_least(tmp_path):
         return [remedy.overrides for remedy in forecast.remedies]
 
     assert ["model.quantize=fp8"] in remedies("1x24GB")
-    assert ["eval.size=768x768"] in remedies("1x21GB", "model.quantize=fp8", "eval.prompts=fox")
+    large_samples = "model.quantize=fp8", "eval.prompts=fox", "eval.size=2048x2048"
+    assert ["eval.size=1536x1536"] in remedies("1x24GB", *large_samples)
     assert ["data.cache=true"] in remedies("1x21GB", "model.quantize=fp8", "data.cache=false")
     assert ["data.resolution=[512,768]"] in remedies("1x12GB", "model.quantize=nf4")

@@ -161,6 +161,8 @@ def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
         keys |= {"quantize", "quantize_experts", "quantize_encoders"}
     if model := spec.model.model_dump(include=keys, exclude_defaults=True):
         facts["model"] = model
+    if spec.is_pipeline:  # A result draws best at the sizes and the frame rate that it trained at.
+        facts["data"] = spec.data.model_dump(include={"resolution", "frames", "fps"}, exclude_none=True)
     return facts | {"zero": {"stage": spec.zero.stage}, "outcome": outcome}
 
 

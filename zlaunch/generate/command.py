@@ -124,6 +124,8 @@ def _draw(
             progress.stage("Drawing")
             sample = sampler.draw(pipeline, drawing, request.seed, request.steps, request.guidance)
         _say(str(_saved(sample, request.out)), out)
+    if sampler.trained_on_pairs and not all(drawing.pictures for drawing in drawings):
+        _say("This result trained on pairs of pictures. Without --image, it draws from text alone.", notes)
     if (not request.steps or request.guidance is None) and sampler.may_need_other_settings():
         _say(_MAY_BE_DISTILLED, notes)
 

@@ -186,6 +186,11 @@ class Sampler:
         return is_unknown and self._sampling(family) == family.default_sampling(self._base)
 
     @property
+    def trained_on_pairs(self) -> bool:
+        data = self._spec.data
+        return bool(data.control) or any(entry.control for entry in data.datasets)
+
+    @property
     def _is_stock(self) -> bool:
         return hasattr(diffusers, self._base.class_name)
 
