@@ -15,7 +15,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-EXTRAS = ["lion", "prodigy", "quantize", "tensorboard"]  # The others need a GPU, a network or a newer Pillow.
+EXTRAS = ["lion", "prodigy", "quantize", "tensorboard", "video"]  # The others need a GPU, a network or a newer Pillow.
 TOOLS = ["hypothesis", "jsonschema", "pytest", "pytest-timeout"]
 CORE_TESTS = Path(__file__).with_name("core.txt")
 

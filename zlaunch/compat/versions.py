@@ -5,8 +5,9 @@ import inspect
 import os
 import pkgutil
 import shlex
+import threading
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
@@ -18,6 +19,7 @@ from zlaunch.errors import ZlaunchError
 # zlaunch uses their private names, so another version could give a wrong result with no error.
 RELIED_ON = {"accelerate", "deepspeed", "diffusers", "peft", "transformers"}
 NEWEST_TESTED_TORCH = (2, 16)
+_PARSING = threading.Lock()  # Requirements are parsed with `ast`, which can fail in two threads at once.
 ANY_VERSION = "ZLAUNCH_ANY_VERSION"
 
 # Every private name of another library that zlaunch uses, by the module or class that holds it. A name with no
@@ -162,7 +164,8 @@ def has_extra(package: str) -> bool:
     version = _version(package)
     if version is None or os.environ.get(ANY_VERSION) == "1":
         return version is not None
-    return all(Library(one, version).is_supported for one in _requirements() if one.name == package)
+    with _PARSING:
+        return all(Library(one, version).is_supported for one in _requirements() if one.name == package)
 
 
 def install_command(*packages: str) -> str:
@@ -192,6 +195,7 @@ def _torch_problem(torch: Library) -> str:
     )
 
 
+@cache
 def _requirements() -> list[Requirement]:
     """The requirements that the installed package declares. A bare checkout declares none."""
     package = next(iter(metadata.distributions(name="zlaunch")), None)
