@@ -8,6 +8,7 @@ import pickle
 import av
 import numpy as np
 import pytest
+from accelerate import PartialState
 from PIL import Image, ImageSequence
 
 from tests.support import pages
@@ -102,6 +103,7 @@ def test_inputs_are_kept_once_and_stand_before_their_own_samples(tmp_path):
 def sent(tmp_path, kind):
     run = laid_out(tmp_path / "run")
     RunRecords(run, 0).sample(7, 0, "a hen", of_colours(fps=20))
+    PartialState()  # A rank has one, and accelerate logs through it.
     tracker = kind(tmp_path, "run", {})
     tracker.start(None, 0)
     tracker.samples(7, list(samples_at(run, 7)))
