@@ -39,6 +39,9 @@ class Activations:
     logits: int = 0  # for each unit
     most_logits: int | None = None  # the bytes of a chunk, where the loss works in chunks
     recomputed: int = 0  # the part of `checkpointed` that is alive only while a block runs
+    offloaded: int = 0  # the part of `checkpointed` that `zero.offload_activations` takes off the device
+    pinned: int = 0  # for each unit, the host's memory that it takes instead
+    tiled: "Activations | None" = None  # with `train.tiled_mlp`; None where no MLP can be tiled
     evaluation: int = 0  # for each unit, with no gradients
     encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`
