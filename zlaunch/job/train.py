@@ -41,6 +41,7 @@ from zlaunch.ui.text import plural, printable
 AUTO_KEYS = (
     "launch.processes", "launch.device", "launch.nodes", "zero.resident", "data.cache", "train.micro_batch_size",
     "train.gradient_checkpointing", "train.packing", "train.liger", "train.precision", "export.dtype",
+    "zero.sequence_parallel", "zero.offload_activations", "train.tiled_mlp", "train.compile",
 )  # fmt: skip
 NEGLIGIBLE_SHARE = 0.03  # of a GPU's memory
 

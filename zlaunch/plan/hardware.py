@@ -92,6 +92,13 @@ class Machine:
             raise UsageError(f"a {self.gpu_name} has no bf16. Use fp16 or fp32.", "train.precision")
         nodes = 1 if spec.launch.nodes == "auto" else spec.launch.nodes
         launch = spec.launch.but(device=device, processes=processes, nodes=nodes)
+        if launch.ranks % spec.zero.ranks_per_row:
+            divisors = ", ".join(str(count) for count in range(1, launch.ranks + 1) if launch.ranks % count == 0)
+            raise UsageError(
+                f"{spec.zero.ranks_per_row} does not divide the number of ranks, {launch.ranks}. "
+                f"Write one of auto, {divisors}.",
+                "zero.sequence_parallel",
+            )
         return spec.but(launch=launch, train=spec.train.but(precision=precision))
 
     def memory_per_rank(self, spec: Spec) -> int:

@@ -78,6 +78,9 @@ class Plan:
 def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
     """Plans a job. `spec` may differ from that of the task in whatever changes neither its models nor its steps."""
     _check_can_be_followed(spec, workload)
+    spec = with_autos_off(spec)
+    if spec.zero.offload_activations:
+        spec = spec.but(train=spec.train.but(gradient_checkpointing=True))
     least = _least_memory(spec, workload, machine)
     spec, most_tokens = _settle_auto(spec, workload, machine)
     tokens = workload.micro_batch_tokens(spec, most_tokens)
@@ -91,6 +94,15 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
         most_tokens=most_tokens,
         memory=memory,
         least_memory=min(least, memory, key=lambda estimate: estimate.peak),
+    )
+
+
+def with_autos_off(spec: Spec) -> Spec:
+    """Turns off what is still `auto` of compiling, and of the settings for long rows."""
+    train, zero = spec.train, spec.zero
+    return spec.but(
+        train=train.but(tiled_mlp=train.tiled_mlp is True, compile=train.compile is True),
+        zero=zero.but(sequence_parallel=zero.ranks_per_row, offload_activations=zero.offload_activations is True),
     )
 
 

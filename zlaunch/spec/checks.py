@@ -34,6 +34,7 @@ def problems(spec: Spec) -> Problems:
     yield from _other_tasks_keys(spec)
     yield from adapter_problems(spec)
     yield from _clashes(spec)
+    yield from _long_rows(spec)
     yield from bad_patterns(spec)
     if spec.is_custom:
         yield from _custom_code(spec)
@@ -168,6 +169,23 @@ def _clashes(spec: Spec) -> Problems:
     for key, place in input_paths(spec):
         if key != ("task",) and paths.exists(place) and paths.is_within(place, spec.output):
             yield ("output",), f"`output` holds {place}, which the run reads. Choose a new or empty folder."
+
+
+def _long_rows(spec: Spec) -> Problems:
+    asked = {
+        ("zero", "sequence_parallel"): spec.zero.ranks_per_row > 1,
+        ("zero", "offload_activations"): spec.zero.offload_activations is True,
+        ("train", "tiled_mlp"): spec.train.tiled_mlp is True,
+    }
+    if spec.is_custom:
+        for key in filter(asked.get, asked):
+            yield key, f"`{'.'.join(key)}` is for the built-in tasks, and your own code runs its models. Remove it."
+    elif spec.zero.offload_activations is True and not spec.train.gradient_checkpointing:
+        yield (
+            ("zero", "offload_activations"),
+            "`zero.offload_activations` moves what gradient checkpointing saves. "
+            "Remove it, or `train.gradient_checkpointing: false`.",
+        )
 
 
 def _model_files(model: ModelSpec, is_pipeline: bool) -> Problems:

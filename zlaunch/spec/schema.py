@@ -414,6 +414,10 @@ class TrainSpec(Section):
     off."""
     gradient_checkpointing: Auto | bool = "auto"
     """`auto` turns it on when a rank's rows would not fit without it."""
+    tiled_mlp: Auto | bool = "auto"
+    """Run each MLP on a part of the tokens at a time. `auto` turns it on when a long row would not fit without it."""
+    compile: Auto | bool = "auto"
+    """Compile the model's repeated blocks with `torch.compile`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of rows, the validation share, a LoRA's start, dropout and noise."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -506,8 +510,19 @@ class ZeroSpec(Section):
     """How much of the weights [stays gathered](training.md#resident-weights) on each rank: `true`, `false` or a share
     such as 0.5. `auto` is as much as memory allows. With `zero.offload: all`, and for your own code, `auto` is
     `false`."""
+    sequence_parallel: Auto | Count = "auto"
+    """How many ranks share each row. It must divide the ranks. `auto` is 1, or the fewest with which the longest row
+    fits."""
+    offload_activations: Auto | bool = "auto"
+    """Keep what gradient checkpointing saves in the host's RAM. `auto` turns it on when a long row would not fit
+    without it."""
     deepspeed: DeepSpeedSpec = DeepSpeedSpec()
     """[Settings](spec.md#deepspeed-settings) that are merged over the generated DeepSpeed JSON."""
+
+    @property
+    def ranks_per_row(self) -> int:
+        """`sequence_parallel`, which is 1 until a plan has settled it."""
+        return 1 if self.sequence_parallel == "auto" else self.sequence_parallel
 
 
 class LaunchSpec(Section):

@@ -22,7 +22,7 @@ from zlaunch.files import write_json
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import check_disk
 from zlaunch.plan.memory import resident_share
-from zlaunch.plan.plan import Plan
+from zlaunch.plan.plan import Plan, with_autos_off
 from zlaunch.plan.workload import ModelSizes
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import RunRecords, samples_at
@@ -218,7 +218,7 @@ class Session:
             self._models.enable_checkpointing()
         train = train.but(micro_batch_size=rows, gradient_checkpointing=checkpointing)
         zero = self.spec.zero.but(resident=resident_share(self.spec, sizes, spare=0))
-        spec = self.spec.but(train=train, zero=zero)
+        spec = with_autos_off(self.spec.but(train=train, zero=zero))
         return Plan(spec, sizes, sizes, Timetable(spec, Examples.unknown()), train.batch_size)
 
     @contextmanager
