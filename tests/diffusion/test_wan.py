@@ -56,6 +56,7 @@ def test_mixed_lengths_in_one_step_equal_the_plain_loop(tmp_path, pipeline_of, k
     assert_equals_plain_loop(job, loop.train(BATCHES, {"transformer": 0.1}))
     expected = oracle.Loop(loop.pipeline, loop.loss, validation).mean_loss(0, [0, 1]).item()
     assert job.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert " clips/s" in job.out
 
 
 @pytest.mark.sweep

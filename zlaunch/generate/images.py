@@ -187,8 +187,7 @@ class Sampler:
 
     @property
     def trained_on_pairs(self) -> bool:
-        data = self._spec.data
-        return bool(data.control) or any(entry.control for entry in data.datasets)
+        return self._spec.data.has_controls
 
     @property
     def _is_stock(self) -> bool:

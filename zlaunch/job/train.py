@@ -171,7 +171,7 @@ def prepare_job(
     write_json(run.job, job)
 
     resumed = {"Resuming": f"from step {start:,}, in {run.checkpoint(start)}"} if start else {}
-    screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit)
+    screen.begin(derived_lines(spec_file, plan, task, machine) | resumed, plan.steps, task.unit, task.unit_name)
     for note in (*budget.notes(), *plan_notes(plan, task), *(stored.notes_on(record) if stored else ())):
         screen.note(note)
     return plan

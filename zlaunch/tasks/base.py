@@ -117,6 +117,7 @@ class Task(ABC):
     counts: dict[str, int]  # the rows by their outcome, for summary.json
     described: dict[str, str]  # what the task recognized, as labelled lines for the screen
     example_name = "row"  # what the screen calls one of `examples`
+    unit_name = ""  # what it calls `unit` in a step's speed, if that differs
     validation_places: Sequence[str] = ()  # where the rows stand that `data.eval` took from the training data
     export_notes: dict[str, Any]  # the JSON values that `exporter_of` needs beside the spec
 

@@ -99,9 +99,10 @@ class Screen(Progress):
         with suppress(OSError):  # A screen that is gone or full must not end the run.
             self._console.print(Text(printable(text), style))
 
-    def begin(self, derived: dict[str, str], steps: int, unit: str) -> None:
+    def begin(self, derived: dict[str, str], steps: int, unit: str, unit_name: str = "") -> None:
         self._steps = steps
         self._unit = unit
+        self._unit_name = unit_name or unit
         self.say("")
         for label, text in (derived | self._report).items():
             self.say(labelled(label, text, max(50, self._console.width)), "dim" if label == "Defaults" else "")
@@ -170,7 +171,7 @@ class Screen(Progress):
         speed = statistics.fmean(processed(recent, self._unit) for recent in self._recent) / seconds
         detail = (
             f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _format_loss(metrics['loss'])}  "
-            f"{seconds:.2f} s/step  {format_count(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit}/s  "
+            f"{seconds:.2f} s/step  {format_count(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit_name}/s  "
             f"{format_duration(seconds * (self._steps - step))} left"
         )
         description = f"step {step}/{self._steps}"

@@ -162,7 +162,7 @@ class ImageRecord(NamedTuple):
 @contextmanager
 def _unchanged(file: Path, digest: str) -> Iterator[bytes]:
     """The content of a file that was checked before the run."""
-    with _during_the_run(file), _read(file) as content:
+    with _during_the_run(file), read_picture(file) as content:
         if digest and digest_of(content) != digest:
             raise BadImage(CHANGED)
         yield content
@@ -275,7 +275,7 @@ def _checked(found: FoundImage, data: DataSpec, clips: ClipLengths | None) -> Im
     if not found.mask:
         return image
     try:
-        with _read(found.mask) as content:
+        with read_picture(found.mask) as content:
             _checked_mask(content, False, image.size, data)
             return image._replace(mask=os.fsencode(found.mask.resolve()), mask_digest=digest_of(content))
     except BadImage as error:
@@ -283,7 +283,7 @@ def _checked(found: FoundImage, data: DataSpec, clips: ClipLengths | None) -> Im
 
 
 def _checked_still(found: FoundImage, data: DataSpec) -> ImageRecord:
-    with nullcontext(found.content) if isinstance(found.content, bytes) else _read(found.content) as content:
+    with nullcontext(found.content) if isinstance(found.content, bytes) else read_picture(found.content) as content:
         size = checked_size(content)
         is_cut_out = found.has_alpha_mask and _checked_mask(content, True, size, data)
         file = found.content.resolve() if isinstance(found.content, Path) else cached_image(content)
@@ -338,9 +338,9 @@ def _checked_mask(content: bytes, is_alpha: bool, size: Size, data: DataSpec) ->
 
 
 @contextmanager
-def _read(path: Path) -> Iterator[bytes]:
+def read_picture(path: Path) -> Iterator[bytes]:
     try:
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
             raise BadImage("there is no such file")
         size = path.stat().st_size
         if size > MAX_BYTES:

@@ -12,9 +12,9 @@ from torch import nn
 from zlaunch.models.component import Component
 from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.tasks.base import CPU, Activations
-from zlaunch.tasks.diffusion.cache import CAPTIONS_AT_ONCE, views_at_once
+from zlaunch.tasks.diffusion.cache import prompts_at_once, views_at_once
 from zlaunch.tasks.diffusion.conditioning import Prompt, View
-from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, cost_of
+from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, cost_of, index_of_costliest
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.samples import SampleRequest, sample_requests
@@ -43,7 +43,7 @@ def traced_activations(
 
     @torch.no_grad()
     def encode(name: str) -> None:
-        at_once = 1 if family.encoders[name].sees_pictures else min(CAPTIONS_AT_ONCE, len(captions) + 1)
+        at_once = min(prompts_at_once(family.encoders[name]), len(captions) + 1)
         outputs = pipeline.encode(name, [prompt] * at_once, CPU)[0]
         embeddings[name] = {key: torch.ones(value.shape, dtype=value.dtype) for key, value in outputs.items()}
 
@@ -85,9 +85,11 @@ def traced_activations(
     def drawing(requests: list[SampleRequest]) -> int:
         views = list(map(pipeline.view, requests))
         pictures = [one.shape for drawn in views for one in family.controls(drawn).encoded]
-        denoising = trace(partial(loss, _costliest(views, partial(cost_of, family=family))), *running)
+        sizes = [drawn.size for drawn in views]
+        costliest = views[index_of_costliest([cost_of(drawn, family) for drawn in views], sizes)]
+        denoising = trace(partial(loss, costliest), *running)
         return max(
-            decoding(_costliest(views, lambda drawn: math.prod(drawn.shape))),
+            decoding(views[index_of_costliest([math.prod(drawn.shape) for drawn in views], sizes)]),
             encoding_of(max(pictures, key=math.prod), 1) if pictures else 0,
             denoising.peak + _peak(denoising),  # Guidance runs the denoiser on two at once.
         )
@@ -125,11 +127,6 @@ def guessed_activations(pipeline: PipelineModels, components: dict[str, Componen
     kept = sum(_widths(denoiser.module)) * scale
     checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
     return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
-
-
-def _costliest(views: list[View], cost: Callable[[View], int]) -> View:
-    """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
-    return max(views, key=lambda view: cost(view) * (1 if view.size[0] == view.size[1] else 1.1))
 
 
 def _pixel_bytes(shape: tuple[int, ...]) -> int:

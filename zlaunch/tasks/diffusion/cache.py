@@ -40,7 +40,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import Stager
 from zlaunch.tasks.diffusion.conditioning import Prompt, View
 from zlaunch.tasks.diffusion.dataset import ImageDataset
-from zlaunch.tasks.diffusion.encoders import EncoderOutputs
+from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEncoder
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.quantization import scheme_of
@@ -192,8 +192,7 @@ class Precompute:
         for name in self._encoders():
             progress.stage(f"Caching the captions of the {name}")
             absent = self._missing_prompts(name)
-            # Prompts with pictures differ in the calls that they make, so each rank takes one at a time.
-            at_once = 1 if self._models.family.encoders[name].sees_pictures else CAPTIONS_AT_ONCE
+            at_once = prompts_at_once(self._models.family.encoders[name])
             work = partial(self._encode_prompts, name, device)
             stager.map(components[name], work, list(batches(absent, at_once)), list, progress)
         if VAE in self._caches:
@@ -296,6 +295,11 @@ class Precompute:
         generated = self._models.generate(request, self.cached(request), seed, device)
         with atomic_write(image.file) as draft:
             generated.save(draft)
+
+
+def prompts_at_once(encoder: TextEncoder) -> int:
+    """Prompts with pictures differ in the calls that they make, so each rank takes one at a time."""
+    return 1 if encoder.sees_pictures else CAPTIONS_AT_ONCE
 
 
 def views_at_once(shape: tuple[int, ...]) -> int:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from zlaunch.data.batches import Examples
 from zlaunch.data.images.captions import as_written, drawn, varies
@@ -175,9 +176,7 @@ class ImageDataset:
         return Counter(self.buckets[bucket] for bucket in self.bucket_of)
 
     def costliest(self) -> View:
-        """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
-        widths, heights = np.array(self.buckets)[self.bucket_of].T
-        return self._view(int(np.argmax(self._costs * np.where(widths == heights, 1, 1.1))))
+        return self._view(index_of_costliest(self._costs, np.array(self.buckets)[self.bucket_of]))
 
     def views(self) -> Iterator[View]:
         """Every view that a run may ask the VAE's cache for."""
@@ -359,6 +358,12 @@ class ImageDataset:
             gives_first_frame=gives_first_frame and view.frames > 1,
             control_noise=torch.randn(shape, generator=generator) if family.samples_controls else None,
         )
+
+
+def index_of_costliest(costs: ArrayLike, sizes: ArrayLike) -> int:
+    """Buckets of one resolution have nearly one area, and some models pad an image that is not square."""
+    widths, heights = np.transpose(sizes)
+    return int(np.argmax(np.multiply(costs, np.where(widths == heights, 1, 1.1))))
 
 
 def cost_of(view: View, family: Family) -> int:

@@ -13,12 +13,12 @@ from PIL.Image import Image
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import guides_at
 from zlaunch.compat.versions import has_extra, install_command
-from zlaunch.data.images.catalog import ImageRecord, shape_problem
-from zlaunch.data.images.decode import MAX_BYTES, BadImage, Size, checked_size
+from zlaunch.data.images.catalog import ImageRecord, read_picture, shape_problem
+from zlaunch.data.images.decode import BadImage, Size, checked_size
 from zlaunch.data.images.options import ImageOptions
 from zlaunch.errors import UsageError, about
 from zlaunch.run.video import Video
-from zlaunch.spec import Spec, paths
+from zlaunch.spec import Spec
 from zlaunch.spec.schema import PromptSpec
 from zlaunch.tasks.diffusion.conditioning import View
 from zlaunch.tasks.diffusion.family import Family
@@ -100,14 +100,10 @@ def shown_inputs(view: View) -> list[Image]:
 def checked_picture(place: str) -> ImageRecord:
     path = Path(place)
     try:
-        if not (paths.exists(place) and path.is_file()):
-            raise BadImage("there is no such file")
-        if path.stat().st_size > MAX_BYTES:
-            raise BadImage(f"it is larger than {MAX_BYTES // 10**9} GB; scale it down")
-        content = path.read_bytes()
-        return ImageRecord(os.fsencode(path.resolve()), digest_of(content), *checked_size(content), [])
-    except (BadImage, OSError) as error:
-        raise UsageError(f"{place} can't be used as a picture: {getattr(error, 'strerror', error)}.") from None
+        with read_picture(path) as content:
+            return ImageRecord(os.fsencode(path.resolve()), digest_of(content), *checked_size(content), [])
+    except BadImage as error:
+        raise UsageError(f"{place} can't be used as a picture: {error}.") from None
 
 
 def parsed_size(text: str | None) -> Size | None:

@@ -107,6 +107,7 @@ class Diffusion(Task):
         self._datasets = [self._training]
         if family.is_video:
             self._pipeline.clip_size = commonest_size(self._training.bucket_counts())
+            self.unit_name = "clips"
         self.examples = self._training.examples
         self.validation = None
         if inputs["held_out"]:
