@@ -690,6 +690,11 @@ class Spec(Section):
         return self.modality is CUSTOM
 
     @property
+    def data_ranks(self) -> int:
+        """The data-parallel size: how many groups of `zero.sequence_parallel` ranks share out a step's rows."""
+        return self.launch.ranks // self.zero.ranks_per_row
+
+    @property
     def trains_controlnet(self) -> bool:
         """Known once the task has filled in `train.components`."""
         return self.is_pipeline and CONTROLNET in (self.train.components or ())

@@ -18,6 +18,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.video import Video
 from zlaunch.spec import Spec
+from zlaunch.tasks.sequence_parallel import SequenceGroup
 from zlaunch.tensors.reader import TensorStream
 
 CPU = torch.device("cpu")  # Models are traced and checked here, whatever device they will train on.
@@ -148,6 +149,14 @@ class Task(ABC):
         """The memory of a pass, usually from a trace of the models."""
         raise NotImplementedError
 
+    def split_obstacle(self) -> str | None:
+        """Why `zero.sequence_parallel` can't split the rows, if it can't. Otherwise a group may be of any size."""
+        return "this task can't split its rows"
+
+    def attention_heads(self) -> tuple[int, int]:
+        """The query heads and key heads that a group shares out. Ranks beyond the former do not shrink attention."""
+        raise NotImplementedError
+
     def skip_trace(self) -> None:
         """Makes `activations` negligible, for a rehearsal, in which this machine's memory decides nothing."""
         models = [component.module for component in self.components.values() if trains(component.module)]
@@ -171,6 +180,9 @@ class Task(ABC):
 
     # For the loop (training/), on every rank.
 
+    sequence_group = (
+        SequenceGroup()
+    )  # The loop sets it. Its ranks share each batch, and each has all of `loss`.
     measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
     checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
     allows_dry_run = True  # whether the heaviest micro-batches may be tried on a GPU before step 1

@@ -30,6 +30,7 @@ from zlaunch.training.base import Training, take_step
 from zlaunch.training.checkpoints import validation_warning
 from zlaunch.training.trackers import Tracking
 from zlaunch.zero.engine import Losses
+from zlaunch.zero.mesh import join_mesh
 
 PASSES_BEFORE_PREFETCH = 2  # ZeRO-3 prefetches weights only once it has recorded the order of the modules.
 STEPS_SEARCHED = 1000  # for one of each kind, where models take turns
@@ -76,6 +77,8 @@ class Loop(Training):
             task.spec, run, record, records, task.components, task.exporter, task.checks_calls, task.encode
         )
         self._task = task
+        self._mesh = join_mesh(task.spec.zero.ranks_per_row, self.engine.device, task.spec.launch.timeout)
+        task.sequence_group = self._mesh.sequence_group
         self._steps = record.steps
         self._timetable = Timetable(task.spec, task.examples, len(task.validation or ()))
         self._micro_batch_size = int(task.spec.train.micro_batch_size)
@@ -221,20 +224,22 @@ class Loop(Training):
         return self._load(examples, rows, int(examples.targets[rows].sum()), step)
 
     def _load(self, examples: Examples, rows: RowIndices, targets: int, step: int) -> _Work:
+        data_rank, data_ranks, group = self._mesh
         measured: dict[str, Any] = {}
 
         def weighted_loss(batch: Batch, counts: bool) -> torch.Tensor:
             loss = self._task.total_loss(batch, self.engine.device)
             if not counts:  # The rank ran it only to stay in step.
                 return loss * 0.0
-            for name, total in batch.measured.items():
+            # Every rank of a group has the whole of the loss and of the measures.
+            for name, total in batch.measured.items() if group.rank == 0 else ():
                 measured[name] = measured.get(name, 0.0) + total / targets
-            return loss * (1 / targets)
+            return loss * (1 / (targets * group.size))
 
-        by_rank = examples.micro_batches(rows, self.engine.ranks, self._micro_batch_size, self._most_tokens)
+        by_rank = examples.micro_batches(rows, data_ranks, self._micro_batch_size, self._most_tokens)
         losses = [
             partial(weighted_loss, Batch(examples.load(part, step), part, step), counts)
-            for part, counts in by_rank[self.engine.rank]
+            for part, counts in by_rank[data_rank]
         ]
         return _Work(step, rows, targets, losses, measured)
 
@@ -277,7 +282,7 @@ class Loop(Training):
         load = partial(self._load, validation, targets=int(validation.targets.sum()), step=0)
         share = 0.0
         measured: dict[str, float] = defaultdict(float)
-        for work in prefetch(load, validation_batches(validation, self._micro_batch_size * self.engine.ranks)):
+        for work in prefetch(load, validation_batches(validation, self._micro_batch_size * self._mesh.data_ranks)):
             for part in work.losses:
                 share += float(self.engine.run(part))
             for name, value in work.measured.items():
@@ -333,14 +338,14 @@ class Loop(Training):
                     self.engine.dry_step([loss(lightest.step, lightest.rows[-1:])], idle)
                 self.engine.dry_step([loss(step, rows) for _, step, rows in heaviest], idle)
         if start and (validation := self._task.validation):  # A new run is about to evaluate all of them anyway.
-            batches = validation_batches(validation, self._micro_batch_size * self.engine.ranks)
+            batches = validation_batches(validation, self._micro_batch_size * self._mesh.data_ranks)
             with during(Activity.EVALUATION), self.engine.leaving_no_trace():
                 for _, step, rows in self._heaviest(validation, zip(itertools.repeat(0), batches)):
                     self.engine.run(self._dry_loss(validation, 0, step, rows))
 
     def _heaviest(self, examples: Examples, schedule: NumberedSteps) -> list[Heaviest]:
-        search = HeaviestSearch(examples, self.engine.ranks, self._micro_batch_size, self._most_tokens)
-        return search.heaviest(schedule)[self.engine.rank]
+        search = HeaviestSearch(examples, self._mesh.data_ranks, self._micro_batch_size, self._most_tokens)
+        return search.heaviest(schedule)[self._mesh.data_rank]
 
     def _dry_loss(self, examples: Examples, as_step: int, step: int, rows: list[int]) -> Callable[[], torch.Tensor]:
         loaded = examples.load(rows, step)

@@ -9,6 +9,7 @@ from torch import nn
 
 from zlaunch.spec.optimizer import check_muon_has_work
 from zlaunch.zero.internals.stage import Stage
+from zlaunch.zero.mesh import all_to_all
 from zlaunch.zero.sharded import Hybrid
 
 MOMENTUM = 0.95  # torch's default, as is Nesterov's form
@@ -21,7 +22,7 @@ class Muon(Hybrid):
         lengths = torch.tensor([len(piece.elements) for piece in self.pieces.values()], device=device)
         # NCCL allocates its buffers for this collective at the first call. By step 1, torch may hold all the memory.
         each = [len(lengths)] * dist.get_world_size()
-        by_rank = _exchange(lengths.repeat(len(each)), each, each).view(len(each), -1)
+        by_rank = all_to_all(lengths.repeat(len(each)), each, each).view(len(each), -1)
         self._lengths = dict(zip(self.pieces, by_rank.T.tolist(), strict=True))  # of each rank's piece
         self._momenta: dict[torch.Tensor, torch.Tensor] = {}  # by master
 
@@ -57,18 +58,11 @@ class Muon(Hybrid):
         owned = [0] * ranks if own is None else self._lengths[own]
         # torch orthogonalizes in bf16, so nothing is lost by sending that.
         values = torch.cat([piece.view(gradient).lerp(piece.view(momentum), MOMENTUM).bfloat16() for piece in pieces])
-        values = _exchange(values.to(self.device), held, owned)
+        values = all_to_all(values.to(self.device), held, owned)
         values = values.float() if own is None else _change(values.view(self.shapes[own]), rate).flatten()
-        changes = _exchange(values, owned, held).to(gradient.device).split(held)
+        changes = all_to_all(values, owned, held).to(gradient.device).split(held)
         for matrix, piece, change in zip(matrices, pieces, changes, strict=False):
             piece.view(self.master_of(matrix)).add_(change)
-
-
-def _exchange(values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-    """Sends so many of the values to each rank, and joins what each sends back."""
-    arrived = values.new_empty(sum(received))
-    dist.all_to_all_single(arrived, values, received, sent)
-    return arrived
 
 
 def _change(direction: torch.Tensor, rate: float) -> torch.Tensor:
