@@ -43,6 +43,9 @@ class Activations:
     offloaded: int = 0  # the part of `checkpointed` that `zero.offload_activations` takes off the device
     pinned: int = 0  # for each unit, the host's memory that it takes instead
     tiled: "Activations | None" = None  # with `train.tiled_mlp`; None where no MLP can be tiled
+    undivided: float = 0  # the share of them that each rank holds whole under `zero.sequence_parallel`
+    queries: float = 0  # for each unit, the queries of one layer's attention, by which a group's exchanges are counted
+    attention_layers: int = 0  # those in which a group exchanges
     evaluation: int = 0  # for each unit, with no gradients
     encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`
