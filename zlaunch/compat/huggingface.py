@@ -1,5 +1,6 @@
 """The private names of transformers, diffusers, accelerate and datasets. It imports none of them when it loads."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -117,6 +118,26 @@ def wan_without_ftfy() -> Iterator[None]:
 
     with patched(pipeline_wan_i2v, "basic_clean", pipeline_wan.basic_clean):
         yield
+
+
+def reroute_attention(processor: Any, through: Callable[..., Any]) -> None:
+    """Has a diffusers attention processor call `through(attend, query, key, value, mask)` in place of its kernel.
+
+    `attend` takes those four, and runs that kernel. The states are (batch, tokens, heads, width).
+    """
+    _allow_rerouting(inspect.getmodule(type(processor)))
+    patch(processor, "_parallel_config", through)
+
+
+@functools.cache
+def _allow_rerouting(module: Any) -> None:
+    def dispatch(stock: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
+        through = options.get("parallel_config")
+        if not callable(through):
+            return stock(query, key, value, attn_mask, **options)
+        return through(functools.partial(stock, **options | {"parallel_config": None}), query, key, value, attn_mask)
+
+    wrap(module, "dispatch_attention_fn", dispatch)
 
 
 def configure_scheduler(scheduler: Any, **settings: Any) -> None:

@@ -74,6 +74,7 @@ PRIVATE_NAMES = {
         "_supports_gradient_checkpointing"
     ),
     "diffusers:StableDiffusionPipeline": "_guidance_scale",
+    "diffusers.models.transformers.transformer_wan:": "dispatch_attention_fn _parallel_config",
     "diffusers.pipelines.flux2.image_processor:Flux2ImageProcessor": "_resize_to_target_area",
     "diffusers.loaders.lora_base:LoraBaseMixin": "_lora_loadable_modules",
     "peft.tuners.trainable_tokens:TrainableTokensLayer": (

@@ -1,6 +1,7 @@
 """A pipeline's denoiser, text encoders and VAE: what trains in them, their loss and their samples."""
 
 import inspect
+import math
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -23,9 +24,11 @@ from zlaunch.tasks.diffusion.dataset import ImageExample
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings
 from zlaunch.tasks.diffusion.family import VAE, Family
 from zlaunch.tasks.diffusion.samples import SampleRequest, drawn_sample
+from zlaunch.tasks.diffusion.sequence_parallel import TokenSplit
 from zlaunch.tasks.diffusion.training_adapter import TrainingAdapter
 from zlaunch.tasks.diffusion.turns import Turns
 from zlaunch.tasks.diffusion.vae import ready_for_samples
+from zlaunch.tasks.sequence_parallel import SequenceGroup
 from zlaunch.tensors.reader import PRECISIONS
 
 CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one prompt, by encoder
@@ -59,10 +62,15 @@ class PipelineModels:
         frozen.check()
         self.training_adapter = TrainingAdapter(self.dtype)
         self.clip_size: Size | None = None  # of video samples, unless they have a size or a picture
+        self._splits: list[TokenSplit] = []
         self._views: dict[SampleRequest, View] = {}
         for name in family.denoisers:
             family.adapt_denoiser(self.models[name])
         ready_for_samples(self.models[VAE], family)
+
+    def allow_splitting(self) -> None:
+        """Lets `loss` split the tokens over a group. Call it last, when no layer is replaced or hooked any more."""
+        self._splits = [TokenSplit(self.models[name]) for name in self.turns.denoisers]
 
     def encode(self, name: str, prompts: list[Prompt], device: torch.device) -> list[EncoderOutputs]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and name in self.trained):
@@ -75,8 +83,17 @@ class PipelineModels:
         means, deviations = self.family.posterior(vae or self.models[VAE], _stacked(pixels, device))
         return [{"mean": mean, "deviation": deviation} for mean, deviation in zip(means, deviations, strict=True)]
 
-    def loss(self, examples: list[ImageExample], device: torch.device, turn: str | None = None) -> torch.Tensor:
-        """The weighted sum of each example's mean squared error. `turn` is one of `turns.denoisers`."""
+    def loss(
+        self,
+        examples: list[ImageExample],
+        device: torch.device,
+        turn: str | None = None,
+        group: SequenceGroup | None = None,
+    ) -> torch.Tensor:
+        """The weighted sum of each example's mean squared error. `turn` is one of `turns.denoisers`.
+
+        Each rank of `group` must give the same examples, and gets the whole sum.
+        """
         family = self.family
         turn = turn or self.turns.denoisers[0]
         noise = _stacked([example.noise for example in examples], device)
@@ -101,6 +118,8 @@ class PipelineModels:
             [_stacked(pixels, device).to(self.dtype) for pixels in zip(*(one.raw for one in examples), strict=True)],
             is_clean,
         )
+        tokens = math.prod(latents.shape[2:]) * family.vae_scale**2 // family.patch**2
+        self._split_over(group if group and group.size <= tokens else None)  # No kernel works on no tokens.
         denoiser = family.with_residuals(self.models[turn], self.models, given)
         prediction = family.predict(denoiser, noised.noisy.to(self.dtype), noised.timesteps, given)
         errors = ((prediction.float() - noised.target).square() * masks).flatten(1).mean(dim=1)
@@ -112,6 +131,7 @@ class PipelineModels:
     ) -> Image | Video:
         """Samples with the stock pipeline. `cached` has the embeddings of the request's `prompts`."""
         family = self.family
+        self._split_over(None)  # Each rank draws its own sample.
         pipeline = self._stock_pipeline()
         prompt, negative = self.prompts(request)
         negatives = self._prompt_arguments([negative], cached[1:], device)
@@ -141,6 +161,10 @@ class PipelineModels:
         if request not in self._views:
             self._views[request] = request.view(self.family, self.spec, self.clip_size)
         return self._views[request]
+
+    def _split_over(self, group: SequenceGroup | None) -> None:
+        for split in self._splits:
+            split.group = group or SequenceGroup()
 
     def _stock_pipeline(self) -> Any:
         base = self.family.base

@@ -40,6 +40,7 @@ from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.notes import clips_and_stills, note_on_caching, notes_on
 from zlaunch.tasks.diffusion.quantization import quantized
 from zlaunch.tasks.diffusion.samples import check_samples, commonest_size, sample_requests, shown_inputs
+from zlaunch.tasks.diffusion.sequence_parallel import obstacle_in
 from zlaunch.tasks.diffusion.training_adapter import find_training_adapter, read_training_adapter
 from zlaunch.tasks.quantization import description
 from zlaunch.tensors.reader import TensorStream
@@ -133,6 +134,8 @@ class Diffusion(Task):
         if self._training_adapter:
             denoiser, values = self.components[family.denoiser], Path(self._training_adapter["values"])
             self.components[family.denoiser] = self._pipeline.training_adapter.added_to(denoiser, values)
+        if spec.zero.ranks_per_row > 1 and not self.split_obstacle():  # The plan refuses the others.
+            self._pipeline.allow_splitting()
         for name in self._caches.keys() - {VAE}:
             self.components[name].is_kept = False
         if not (spec.eval.prompts or spec.data.generates_class_images):
@@ -161,6 +164,13 @@ class Diffusion(Task):
             return traced_activations(self._pipeline, self.components, self._caches, self._training)
         except Exception as error:  # A model's code can fail in any way without its values, and must still train.
             return guessed_activations(self._pipeline, self.components, type(error).__name__)
+
+    def split_obstacle(self) -> str | None:
+        return obstacle_in(self._pipeline.family, self._denoiser)
+
+    def attention_heads(self) -> tuple[int, int]:
+        heads = self._denoiser.config.num_attention_heads
+        return heads, heads
 
     def sample_size(self) -> tuple[int, int]:
         requests = zip(self.spec.eval.prompts, sample_requests(self.spec, self._pipeline.family), strict=True)
@@ -222,7 +232,7 @@ class Diffusion(Task):
         turns = self._turns
         # Validation has step 0. There every denoiser takes each example, and counts by its share of the timesteps.
         shares = {turns.of_step(batch.step): 1.0} if batch.step else turns.shares
-        losses = {name: self._pipeline.loss(batch.examples, device, name) for name in shares}
+        losses = {name: self._pipeline.loss(batch.examples, device, name, self.sequence_group) for name in shares}
         if turns.has_two:
             batch.measured.update({f"{name}_loss": loss.detach() for name, loss in losses.items()})
         return torch.stack([shares[name] * loss for name, loss in losses.items()]).sum()
@@ -257,6 +267,10 @@ class Diffusion(Task):
 
     def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
         self.exporter.save_snapshot(trained, run, step)
+
+    @property
+    def _denoiser(self) -> Any:
+        return self._pipeline.models[self._turns.denoisers[0]]
 
     @cached_property
     def _paired(self) -> int:
