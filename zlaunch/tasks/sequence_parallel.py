@@ -108,6 +108,9 @@ class SequenceGroup:
         return [slice(part.start, max(part.stop, part.start + 1)) for part in self._parts(count)]
 
 
+ALONE = SequenceGroup()  # a rank that shares its micro-batches with no other
+
+
 class _Exchange(torch.autograd.Function):
     """An all-to-all, whose gradients go back the way that its values came."""
 

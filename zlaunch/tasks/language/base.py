@@ -37,6 +37,7 @@ from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.quantization import quantized
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
+from zlaunch.tasks.language.split_rows import head_counts
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import note_unknown_tokens
 from zlaunch.tasks.quantization import description
@@ -63,8 +64,8 @@ class LanguageTask(Task):
         """Runs the model, and returns the fp32 cross-entropy of each trained token of the batch, in one flat tensor.
 
         The order is that of `batch.examples`, so `split([sum(marks) for marks in batch.examples["trained"]])` gives
-        each example's. Packing, padding and images are taken care of. Where experts are balanced, `loss` must call
-        this exactly once with gradients.
+        each example's. Packing, padding, images and sequence parallelism are taken care of. Where experts are balanced,
+        `loss` must call this exactly once with gradients.
         """
         with self._balancing.recording(batch):
             return self.token_scores(batch, device)
@@ -74,11 +75,11 @@ class LanguageTask(Task):
         examples = batch.examples
         rows, trained = (_sequences(examples[name], examples["lengths"]) for name in ("tokens", "trained"))
         images = partial(image_inputs, examples.get("processed", {}), dtype=self.dtype)
-        return replace(self._losses, **changes)(rows, trained, device, images)
+        return replace(self._losses, group=self.sequence_group, **changes)(rows, trained, device, images)
 
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """`loss`, plus the load-balancing loss of a mixture of experts."""
-        return self._balancing.with_aux_loss(partial(self.loss, batch, device), batch)
+        return self._balancing.with_aux_loss(partial(self.loss, batch, device), batch, self.sequence_group)
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:
@@ -185,6 +186,14 @@ class LanguageTask(Task):
             trial=trial,
         )
 
+    def split_obstacle(self) -> str | None:
+        if self.spec.train.packing is True:
+            return None
+        return f"only packed rows can be split, and {self._packing_obstacle or 'train.packing is false'}"
+
+    def attention_heads(self) -> tuple[int, int]:
+        return head_counts(self.model)
+
     def data_preview(self, progress: Progress) -> DataPreview:
         sizes = self.examples.sizes // self.spec.task_row.sequences
         least, median, high, most = np.percentile(sizes, [0, 50, 95, 100], method="nearest").tolist()
@@ -273,6 +282,7 @@ class LanguageTask(Task):
         train = self.spec.train
         is_causal = self.kind is CAUSAL
         obstacle = packing_obstacle(self.model, self.has_images) if is_causal else f"{self.kind.name} takes padded rows"
+        self._packing_obstacle = obstacle
         packs = _is_on(train.packing, obstacle, "train.packing")
         if train.packing:
             self.described["Packing"] = "sequences are packed, with no padding" if packs else f"off, since {obstacle}"

@@ -4,6 +4,7 @@ No work is spent on padding or on logits that have no label. The head and the cr
 chunks, so that tokens x vocabulary never exists whole.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,6 +26,8 @@ from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.model import logits_of, padded, text_inputs
 from zlaunch.tasks.language.packing import packed_inputs
+from zlaunch.tasks.language.split_rows import sums_by_row, token_bounds
+from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
 
 ExtraInputs = Callable[[torch.Tensor], dict[str, Any]]  # those of the images, for a micro-batch's padded tokens
 
@@ -70,6 +73,7 @@ class TokenLosses:
     transform: LogitTransform | None = None  # Where it is known, the head works in chunks.
     kernels: AttentionKernels | None = None  # for a trace, those of the device that is planned for
     score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = cross_entropy  # Another needs `transform` to be None.
+    group: SequenceGroup = ALONE  # the ranks that split the packed rows
 
     def observe_head(self, device: torch.device) -> None:
         """Finds `transform` out. It calls the model, so the weights must be loaded."""
@@ -83,14 +87,31 @@ class TokenLosses:
         """The fp32 cross-entropy of each `trained` token, row after row."""
         marks = [[mark for row in trained for mark in row]] if self.packs else trained
         # This is done on the host, so that nothing waits for the device. A row's first token is never trained.
-        places = padded(marks, False, CPU).flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        places = padded(marks, False, CPU).flatten().nonzero()[:, 0]
+        if self.group.size > 1:
+            return self._split_losses(rows, places, device)
+        places = places.to(device, non_blocking=True)
         with self._inputs(rows, device) as inputs:
             tokens = inputs["input_ids"]
             return self._losses(inputs | extra(tokens), places - 1, tokens.flatten()[places])
 
+    def _split_losses(self, rows: list[list[int]], places: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Each rank scores what its own tokens predict, which may be the next rank's first. All get every loss."""
+        group = self.group
+        bounds = token_bounds([len(row) for row in rows], group)
+        counts = torch.searchsorted(places - 1, torch.tensor(bounds)).diff().tolist()
+        own = places.split(counts)[group.rank]
+        predicting = own - 1 - bounds[group.rank]
+        targets = torch.tensor(list(itertools.chain(*rows)))[own]
+        if not len(own):  # It must still call the head, and not every kernel takes an empty input.
+            predicting = targets = torch.zeros(1, dtype=torch.long)
+        with self._inputs(rows, device) as inputs:
+            losses = self._losses(inputs, *(each.to(device, non_blocking=True) for each in (predicting, targets)))
+        return group.gather(losses[: len(own)], 0, counts)
+
     def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:
         if self.packs:
-            return packed_inputs(self.model, rows, device, self.kernels)
+            return packed_inputs(self.model, rows, device, self.kernels, self.group)
         return nullcontext(text_inputs(rows, self.padding, device))
 
     def _losses(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -326,7 +347,9 @@ class LoadBalancing:
             yield
         self._passes.append((batch.examples, recorded))
 
-    def with_aux_loss(self, task_loss: Callable[[], torch.Tensor], batch: Batch) -> torch.Tensor:
+    def with_aux_loss(
+        self, task_loss: Callable[[], torch.Tensor], batch: Batch, group: SequenceGroup = ALONE
+    ) -> torch.Tensor:
         """`task_loss()`, plus the balancing loss of the pass that it records. A sequence has its share of the targets.
 
         That term has the gradient of the weighted loss and the value 0, so `loss` stays comparable with `eval_loss`.
@@ -349,12 +372,12 @@ class LoadBalancing:
             return loss
         by_example = zip(examples["targets"], examples["lengths"], strict=True)
         shares = [targets / len(lengths) for targets, lengths in by_example for _ in lengths]
-        losses = self._of_each_row(recorded, [length for lengths in examples["lengths"] for length in lengths])
+        losses = self._of_each_row(recorded, [length for lengths in examples["lengths"] for length in lengths], group)
         total = (losses * torch.tensor(shares).to(losses, non_blocking=True)).sum()
         batch.measured[AUX_LOSS] = total.detach()
         return loss + self.weight * (total - total.detach())
 
-    def _of_each_row(self, recorded: list[torch.Tensor], lengths: list[int]) -> torch.Tensor:
+    def _of_each_row(self, recorded: list[torch.Tensor], lengths: list[int], group: SequenceGroup) -> torch.Tensor:
         """The Switch Transformer's loss, with all layers pooled as transformers pools them."""
         experts = recorded[0].shape[-1]
         probabilities = torch.zeros_like(recorded[0], dtype=torch.float32).view(-1, experts)
@@ -364,9 +387,12 @@ class LoadBalancing:
             choices += torch.zeros_like(choices).scatter_(1, logits.detach().topk(self._top_k).indices, 1.0)
 
         def mean_of_each_row(values: torch.Tensor) -> torch.Tensor:
-            rows = values.split(lengths if self._packs else max(lengths))
-            means = [row[:length].mean(0) for row, length in zip(rows, lengths, strict=True)]
-            return torch.stack(means) / len(recorded)
+            if self._packs:
+                sums = sums_by_row(values, lengths, group)
+            else:
+                rows = zip(values.split(max(lengths)), lengths, strict=True)
+                sums = torch.stack([row[:length].sum(0) for row, length in rows])
+            return sums / (torch.tensor(lengths)[:, None] * len(recorded)).to(sums, non_blocking=True)
 
         return experts * (mean_of_each_row(probabilities) * mean_of_each_row(choices)).sum(1)
 

@@ -1,12 +1,13 @@
 """Sequence packing: a micro-batch's rows run as one sequence with no padding, and attention stays within each row.
 
 Attention's memory then grows with a row's length. With padded rows and eager attention, it grows with the square.
+A group of ranks may split the sequence. Each rank then attends over all of it, with some of the heads.
 """
 
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,6 +23,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
 from zlaunch.compat.pytorch import varlen_attention
 from zlaunch.tasks.language.kernels import AttentionKernels
+from zlaunch.tasks.language.split_rows import rope_for_length, with_fillers, with_heads
+from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
 
 # The architectures whose sequences can be packed. For each, tests/tasks/test_packing.py compares packed and single
 # rows. Read the model's code too before you add one, since some config may turn on what a tiny one lacks. Nothing may
@@ -37,7 +40,9 @@ PACKABLE = frozenset(_NAMES.split())
 
 QUERIES_AT_ONCE = 256  # where attention needs a mask, or holds its scores
 BY_ROW = "_by_row"  # the suffix under which the packed attention functions are registered
-_PACKED: ContextVar[tuple[list[int], AttentionKernels | None] | None] = ContextVar("packed", default=None)
+_PACKED: ContextVar[tuple[list[int], AttentionKernels | None, SequenceGroup] | None] = ContextVar(
+    "packed", default=None
+)
 
 
 def packing_obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
@@ -55,20 +60,27 @@ def packing_obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
 
 @contextmanager
 def packed_inputs(
-    model: PreTrainedModel, rows: list[list[int]], device: torch.device, kernels: AttentionKernels | None = None
+    model: PreTrainedModel,
+    rows: list[list[int]],
+    device: torch.device,
+    kernels: AttentionKernels | None = None,
+    group: SequenceGroup = ALONE,
 ) -> Iterator[dict[str, Any]]:
-    """The inputs for one call of `model`, which must be made inside. `kernels` replace those of `device`."""
+    """This rank's inputs for one call of `model`, which must be made inside. `kernels` replace those of `device`."""
     attention = attention_implementation(model.config)
     if not attention.endswith(BY_ROW):
         # This is never undone, since gradient checkpointing runs the blocks again later.
         set_attention_implementation(model.config, attention + BY_ROW)
-    tokens = torch.tensor([list(itertools.chain.from_iterable(rows))])
-    positions = torch.cat([torch.arange(len(row)) for row in rows])[None]
+    lengths = with_fillers([len(row) for row in rows], group)
+    fillers = [rows[0][0]] * (len(lengths) - len(rows))
+    tokens = torch.tensor([list(itertools.chain(*rows, fillers))[group.part(sum(lengths))]])
+    positions = group.split(torch.cat([torch.arange(length) for length in lengths])[None], dim=1)
     # Without a mask, transformers would wait for the device to find the rows, and then mask the whole square.
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
-    before = _PACKED.set(([len(row) for row in rows], kernels))
+    before = _PACKED.set((lengths, kernels, group))
     try:
-        yield {name: values.to(device, non_blocking=True) for name, values in inputs.items()}
+        with rope_for_length(model, max(lengths)) if group.size > 1 else nullcontext():
+            yield {name: values.to(device, non_blocking=True) for name, values in inputs.items()}
     finally:
         _PACKED.reset(before)
 
@@ -78,7 +90,7 @@ def _packed_mask(stock: Callable[..., Any], **settings: Any) -> Any:
     packed = _PACKED.get()
     if packed is None:
         return stock(**settings)
-    lengths, kernels = packed
+    lengths, kernels, group = packed
     return RowMasks(
         lengths,
         settings["device"],
@@ -86,6 +98,7 @@ def _packed_mask(stock: Callable[..., Any], **settings: Any) -> Any:
         partial(stock, **settings | {"attention_mask": None}),
         is_causal=settings.get("allow_is_causal_skip", True),
         window=settings.get("local_size"),
+        group=group,
     )
 
 
@@ -104,6 +117,7 @@ class RowMasks:
     make: Callable[..., torch.Tensor | None]  # the model's mask for some queries and keys; None if plainly causal
     is_causal: bool = True  # False if the model lays a further pattern over the mask
     window: int | None = None  # the most tokens that one can see, itself included
+    group: SequenceGroup = ALONE  # It comes with the mask, since no context is set when a block is recomputed.
 
     @cached_property
     def bounds(self) -> torch.Tensor:
@@ -133,9 +147,29 @@ def _packed_attention(
     if not isinstance(attention_mask, RowMasks):
         return stock(layer, query, key, value, attention_mask, **options)
     rows = attention_mask
+    group = rows.group
+    if group.size == 1:
+        return _attention_by_row(stock, layer, query, key, value, rows, options), None
+    heads = query.shape[1]
+    sizes = group.sizes(sum(rows.lengths))
+    whole = group.to_heads(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), sizes)
+    query, key, value = (states.transpose(1, 2) for states in whole)
+    layer, options = with_heads(layer, options, group.heads(heads), key.shape[1])
+    return group.to_tokens(_attention_by_row(stock, layer, query, key, value, rows, options), heads, sizes), None
+
+
+def _attention_by_row(
+    stock: Callable[..., Any],
+    layer: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    rows: RowMasks,
+    options: dict[str, Any],
+) -> torch.Tensor:
     is_fused = stock is sdpa_attention_forward
     if is_fused and _fits_varlen_kernel(layer, query, value, rows, options):
-        return _varlen_attention(query, key, value, rows, options.get("scaling")), None
+        return _varlen_attention(query, key, value, rows, options.get("scaling"))
 
     def part(queries: slice, keys: slice, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return stock(layer, query, key, value, rows.mask(queries, keys), **options)[0]
@@ -150,7 +184,7 @@ def _packed_attention(
             attended.append(part(slice(0, length), slice(0, length), *row))
         else:
             attended += _in_chunks(part, row, rows.window, has_dropout=bool(options.get("dropout")))
-    return torch.cat(attended, dim=1).to(query.dtype), None
+    return torch.cat(attended, dim=1).to(query.dtype)
 
 
 def _fits_varlen_kernel(

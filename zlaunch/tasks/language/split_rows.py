@@ -1,0 +1,77 @@
+"""What a language model needs, beside the exchange around attention, when a group of ranks splits its packed rows."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from zlaunch.compat.pytorch import tree_map_only
+from zlaunch.tasks.sequence_parallel import SequenceGroup
+
+
+def with_fillers(lengths: list[int], group: SequenceGroup) -> list[int]:
+    """The rows' lengths, and enough further rows of one token that every rank has a token. Those are never trained."""
+    return lengths + [1] * (group.size - sum(lengths))
+
+
+def token_bounds(lengths: list[int], group: SequenceGroup) -> list[int]:
+    """0, and where each rank's part of these packed rows ends."""
+    return list(itertools.accumulate(group.sizes(sum(with_fillers(lengths, group))), initial=0))
+
+
+def sums_by_row(values: torch.Tensor, lengths: list[int], group: SequenceGroup) -> torch.Tensor:
+    """For each packed row, the sum over all its tokens. `values` are those of this rank's tokens."""
+    start, stop = token_bounds(lengths, group)[group.rank : group.rank + 2]
+    held = np.diff(np.cumsum([0, *lengths]).clip(start, stop)).tolist()
+    sums = torch.stack([row.sum(0) for row in values[: sum(held)].split(held)])
+    return group.gather(sums[None], 0, [1] * group.size).sum(0)
+
+
+def head_counts(model: PreTrainedModel) -> tuple[int, int]:
+    """The query heads and the key heads. Where the layers differ, the most that one has."""
+    config = model.config.get_text_config()
+    heads = int(np.max(config.num_attention_heads))
+    key_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None)
+    return heads, int(np.max(key_heads or heads))
+
+
+def with_heads(
+    layer: nn.Module, options: dict[str, Any], heads: slice, key_heads: int
+) -> tuple[nn.Module, dict[str, Any]]:
+    """An attention layer and its options, as they would be if it had only these query heads and so many key heads."""
+    layer = copy.copy(layer)
+    vars(layer)["num_key_value_groups"] = (heads.stop - heads.start) // key_heads
+    if options.get("s_aux") is None:
+        return layer, options
+    # Each head has a sink. A view of them would outlive the gathered weights, until the backward pass.
+    sinks = vars(layer)["sinks"] = options["s_aux"][heads].clone()
+    return layer, options | {"s_aux": sinks}
+
+
+@contextmanager
+def rope_for_length(model: PreTrainedModel, longest: int) -> Iterator[None]:
+    """Inside, RoPE sees the last position of the longest row, whichever rank has it.
+
+    Some kinds, such as `dynamic` and `longrope`, choose their frequencies by the greatest position that they are given.
+    """
+
+    def add(_rope: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def longer(positions: torch.Tensor) -> torch.Tensor:
+            return nn.functional.pad(positions, (0, 1), value=longest - 1)
+
+        if "position_ids" in kwargs:
+            return args, kwargs | {"position_ids": longer(kwargs["position_ids"])}
+        return (args[0], longer(args[1]), *args[2:]), kwargs
+
+    def drop(_rope: nn.Module, _args: Any, output: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda angles: angles[:, :-1], output)
+
+    rope = getattr(model.get_decoder(), "rotary_emb", None) or nn.Identity()
+    with rope.register_forward_pre_hook(add, with_kwargs=True), rope.register_forward_hook(drop):
+        yield
