@@ -1,7 +1,6 @@
 """`zlaunch doctor --full`: trains real jobs with random weights, and judges each against its reference."""
 
 import json
-import math
 import re
 import shutil
 import statistics
@@ -21,8 +20,8 @@ from zlaunch.doctor.kernels import KERNELS, relative_error
 from zlaunch.doctor.rank import PLAIN_LOOP, Probe, Usage, started_file
 from zlaunch.doctor.results import CheckResult, Figure, crashed, judged
 from zlaunch.doctor.stock import ADAPTER_FILE, MODEL_FILE, Metrics, write_job
+from zlaunch.doctor.training import LIMITS, Trained, train, worst_error
 from zlaunch.errors import ZlaunchError
-from zlaunch.job.train import train_unattended
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.plan.plan import Plan
@@ -31,34 +30,12 @@ from zlaunch.run.events import tailing_events
 from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import plural
 
-
-class Limits(NamedTuple):
-    """The largest relative errors that a training job may have."""
-
-    loss: float
-    grad_norm: float
-    update: float
-
-
-# A GPU's kernels add in no fixed order, and Adam magnifies that in the smallest gradients.
-LIMITS = {"fp32": Limits(1e-4, 1e-3, 1e-2), "fp16": Limits(2e-3, 1e-2, 2e-2), "bf16": Limits(1e-2, 5e-2, 1e-1)}
 WORKSPACES = 128 << 20  # cuBLAS takes its workspaces from torch's allocator, where they look like tensors.
 SLOW = 1.5  # times the plain loop's step
 
 WRONG_RESULTS = "Results on this machine can't be trusted. Start with any kernel that failed, and share the report."
 _ONE_PROCESS_ONLY = re.compile("busy or unavailable")  # CUDA's words, in exclusive mode
 _JOB_FIX = "Real jobs would probably fail in the same way."
-
-
-class Trained(NamedTuple):
-    """What a finished job left: its metrics, and the folder of its weights."""
-
-    metrics: Metrics
-    result: Path
-
-    @classmethod
-    def by_zlaunch(cls, job: Job) -> "Trained":
-        return cls([json.loads(line) for line in job.run.metrics.read_text().splitlines()], job.run.model)
 
 
 class _Answer(NamedTuple):
@@ -171,16 +148,7 @@ class FullCheck:
 
     def _train(self, job: Job, doing: str = "Training") -> Plan:
         self._progress.stage(f"{doing}: {job}")
-        write_job(job)
-        machine = Machine.detect()
-        if job.shares_a_gpu:
-            machine = replace(machine, gpus=job.ranks, gpu_memory=machine.gpu_free[0] // job.ranks)
-
-        def launch(_module: str, run: RunFolder, device: str, ranks: int, _log: Progress) -> None:
-            job_json = TypeAdapter(Job).dump_python(job, mode="json")
-            run_check(run, device, ranks, {"work": "train", "job_json": job_json, "gpu_free": machine.gpu_free})
-
-        plan = self._plans[job] = train_unattended(job.spec_file, job.run, job.folder / "log", launch, machine)
+        plan = self._plans[job] = train(job)
         return plan
 
 
@@ -218,8 +186,8 @@ def kernel(name: str, answers: list[Any]) -> CheckResult:
         figures.append(worst if worst.holds else worst._replace(name=f"{worst.name} on rank {rank}"))
     _, subject, reference, fix = KERNELS[name]
     method = f"Random inputs, against {reference}. Each figure is that of the worst tensor on the worst rank."
-    worst_error = max(figure.value for figure in figures)
-    return judged(name, subject, figures, method, fix, f"errors of up to {worst_error:.1e}")
+    largest = max(figure.value for figure in figures)
+    return judged(name, subject, figures, method, fix, f"errors of up to {largest:.1e}")
 
 
 def parity(topic: str, job: Job, plain: Trained) -> CheckResult:
@@ -250,8 +218,8 @@ def first_steps(job: Job, plain: Metrics) -> CheckResult:
     metrics = Trained.by_zlaunch(job).metrics
     is_exact = job.precision == "fp32"
     figures = [
-        _worst("loss", metrics[:WARM_UP_STEPS], plain[:WARM_UP_STEPS], 1e-3 if is_exact else 2e-2),
-        _worst("grad_norm", metrics[:1], plain[:1], 1e-2 if is_exact else 5e-2),
+        worst_error("loss", metrics[:WARM_UP_STEPS], plain[:WARM_UP_STEPS], 1e-3 if is_exact else 2e-2),
+        worst_error("grad_norm", metrics[:1], plain[:1], 1e-2 if is_exact else 5e-2),
     ]
     method = (
         f"{_described(job)} The reference is the data-parallel plain loop of the speed check. "
@@ -332,15 +300,7 @@ def _differences(job: Job, found: Trained, wanted: Trained) -> list[Figure]:
     ends = [load_file(trained.result / file) for trained in (found, wanted)]
     updates = [torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in ends]
     return [
-        _worst("loss", found.metrics, wanted.metrics, limits.loss),
-        _worst("grad_norm", found.metrics, wanted.metrics, limits.grad_norm),
+        worst_error("loss", found.metrics, wanted.metrics, limits.loss),
+        worst_error("grad_norm", found.metrics, wanted.metrics, limits.grad_norm),
         Figure("error of the update", relative_error(*updates), limits.update),
     ]
-
-
-def _worst(key: str, found: Metrics, wanted: Metrics, limit: float) -> Figure:
-    """The error of the worst step. One that overflowed has no value."""
-    steps = zip(found, wanted, strict=True)
-    pairs = [[math.nan if step[key] is None else step[key] for step in pair] for pair in steps]
-    errors = [relative_error(*pair) for pair in torch.tensor(pairs, dtype=torch.double)]
-    return Figure(f"error of {key}", max(errors), limit)

@@ -26,6 +26,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.ui.text import plural
 
+RANK_MODULE = "zlaunch.doctor.rank"
 SHARED_MEMORY = Path("/dev/shm")
 ENOUGH_SHARED = 1 << 30
 LITTLE_DISK = 10 * 10**9
@@ -90,13 +91,13 @@ def all_reduce(device: str, ranks: int, scratch: Path) -> CheckResult:
     return result
 
 
-def run_check(run: RunFolder, device: str, ranks: int, orders: dict[str, Any]) -> None:
+def run_check(run: RunFolder, device: str, ranks: int, orders: dict[str, Any], module: str = RANK_MODULE) -> None:
     """Starts the ranks of a check, as the launcher does for a job. rank.py carries out the `orders`."""
     from zlaunch.launch.ranks import run_ranks  # An unsupported torch breaks this import, and no other check.
 
     write_json(orders_file(run), orders)
     gc.collect()  # This closes the store of an earlier launch that failed.
-    run_ranks("zlaunch.doctor.rank", run, device, ranks, Progress(), _StoppingAtOnce(TIMEOUT_SECONDS))
+    run_ranks(module, run, device, ranks, Progress(), _StoppingAtOnce(TIMEOUT_SECONDS))
 
 
 class _StoppingAtOnce(Nodes):

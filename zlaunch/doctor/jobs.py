@@ -1,5 +1,6 @@
 """The training jobs of `doctor --full`, sized to the machine, and where their files lie."""
 
+import json
 import random
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,8 @@ EOS = 0
 LORA_RANK = 16
 CHECKPOINT_STEP = 2
 WARM_UP_STEPS = 3
+IMAGE_SIDE = 16
+TIMESTEP_SHIFT = 3.0
 
 PROCESS_BYTES = 3 * 10**9
 BESIDE_TENSORS = 2 * 10**9  # the context, NCCL and fragmentation, with room to spare
@@ -28,7 +31,7 @@ DISK_BYTES = 6
 
 
 class Shape(NamedTuple):
-    """A Llama with tied embeddings and heads of 64, and the length of its rows."""
+    """A Llama with tied embeddings, and the length of its rows."""
 
     width: int
     inner_width: int
@@ -37,10 +40,11 @@ class Shape(NamedTuple):
     key_heads: int
     vocabulary: int
     length: int
+    head_width: int = 64
 
     @property
     def parameters(self) -> int:
-        block = self.width * (2 * 64 * (self.heads + self.key_heads) + 3 * self.inner_width + 2)
+        block = self.width * (2 * self.head_width * (self.heads + self.key_heads) + 3 * self.inner_width + 2)
         return self.layers * block + (self.vocabulary + 1) * self.width
 
     def row_bytes(self, keeps_scores: bool) -> int:
@@ -56,6 +60,7 @@ GPU_SHAPES = (
 )
 CPU_SHAPE = Shape(256, 1024, 6, 4, 2, 16_384, 128)
 SMALL = Shape(72, 173, 2, 2, 1, 1009, 48)  # odd sizes, so that partitions need padding
+THIN = Shape(16, 32, 32, 2, 1, 1009, 16, head_width=8)  # It has so little arithmetic that a step is all host time.
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,9 @@ class Job:
     is_measured: bool = False  # for its memory and speed; the weights of any other job are compared
     shares_a_gpu: bool = False
     is_killed: bool = False
+    takes_turns: bool = False  # with its plain loop, step by step
+    flux: bool = False  # in place of the Llama, with the same width and length of text
+    keys: tuple[tuple[str, Any], ...] = ()  # further ones for the spec, such as ("train.compile", True)
 
     @property
     def folder(self) -> Path:
@@ -96,9 +104,16 @@ class Job:
     def usage_file(self, rank: int) -> Path:
         return self.folder / f"usage-{rank}.json"
 
+    def turns_file(self, rank: int) -> Path:
+        return self.folder / f"turns-{rank}.json"
+
     @property
     def data_file(self) -> Path:
-        return self.folder / "rows.jsonl"
+        return self.folder / ("images" if self.flux else "rows.jsonl")
+
+    @property
+    def architecture(self) -> str:
+        return "flux" if self.flux else "llama"
 
     @property
     def run(self) -> RunFolder:
@@ -110,11 +125,11 @@ class Job:
 
     @property
     def model(self) -> Path:
-        return self.scratch / f"model-{self.shape.parameters}-{self.stored_precision}"
+        return self.scratch / f"{self.architecture}-{self.shape.parameters}-{self.stored_precision}"
 
     @property
     def adapter(self) -> Path:
-        return self.scratch / f"adapter-{self.shape.parameters}"
+        return self.scratch / f"{self.architecture}-adapter-{self.shape.parameters}"
 
     @property
     def plain_result(self) -> Path:
@@ -142,8 +157,8 @@ class Job:
             "precision": self.precision,
             "gradient_checkpointing": self.offload,
         }
-        return {
-            "task": "sft",
+        spec: dict[str, Any] = {
+            "task": "diffusion" if self.flux else "sft",
             "model": str(self.model),
             "data": {"path": str(self.data_file), "shuffle": False},
             "output": str(self.run.path),
@@ -153,13 +168,22 @@ class Job:
             "launch": {"device": self.device, "processes": self.ranks, "nodes": 1, "timeout": TIMEOUT_SECONDS},
             "checkpoint": {"every": CHECKPOINT_STEP if self.is_killed else "never"},
         }
+        if self.flux:
+            spec["data"] |= {"resolution": IMAGE_SIDE, "max_length": self.shape.length, "cache": True}
+            spec["train"] |= {"timestep_sampling": "uniform", "timestep_shift": TIMESTEP_SHIFT}
+        for dotted, value in self.keys:
+            section, key = dotted.split(".")
+            spec.setdefault(section, {})[key] = value
+        return spec
 
     def __str__(self) -> str:
         kind = "LoRA" if self.lora else "offloaded full fine-tune" if self.offload else "full fine-tune"
         place = plural(self.ranks, "GPU" if self.device == "cuda" else "CPU rank")
         if self.shares_a_gpu:
             place = f"{self.ranks} ranks that share a GPU"
-        return f"{format_count(self.shape.parameters)} {kind} in {self.precision} on {place}"
+        model = "FLUX" if self.flux else format_count(self.shape.parameters)
+        keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in self.keys)
+        return f"{model} {kind} in {self.precision} on {place}{f' ({keys})' if keys else ''}"
 
 
 def exact_job(scratch: Path, machine: "Machine", ranks: int) -> Job:
@@ -195,6 +219,31 @@ def measured_jobs(usual: Job, machine: "Machine", free_disk: int) -> list[Job]:
 
     jobs = [sized("lora", lora=True), sized("full")]
     return [*jobs, sized("offload", offload=True)] if machine.gpus else jobs
+
+
+def host_time_jobs(usual: Job, steps: int) -> list[Job]:
+    """Deep models of no width, with one short row or small image a rank. `steps` of each are timed."""
+
+    def thin(name: str, ranks: int = usual.ranks, lora: bool = True, **settings: Any) -> Job:
+        return replace(
+            usual,
+            name=f"host-{name}",
+            ranks=ranks,
+            shape=THIN,
+            batch_size=ranks,
+            micro_batch_size=1,
+            steps=WARM_UP_STEPS + steps + 1,
+            optimizer="adamw",
+            learning_rate=1e-3,
+            lora=lora,
+            resident="auto",
+            is_measured=True,
+            takes_turns=True,
+            **settings,
+        )
+
+    shared = [thin("lora"), thin("partitioned", keys=(("zero.resident", False),))] if usual.ranks > 1 else []
+    return [thin("one-rank", ranks=1), *shared, thin("full", lora=False), thin("flux", flux=True)]
 
 
 def _largest(machine: "Machine", ranks: int, free_disk: int, lora: bool, offload: bool) -> tuple[Shape, int]:

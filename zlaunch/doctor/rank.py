@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from zlaunch.doctor.jobs import CHECKPOINT_STEP, TIMEOUT_SECONDS, Job
+from zlaunch.doctor.turns import taking_turns
 from zlaunch.errors import ZlaunchError
 from zlaunch.files import write_json
 from zlaunch.host import freezing_gc
@@ -64,7 +65,7 @@ def started_file(run: RunFolder) -> Path:
 
 def main(run: RunFolder) -> None:
     orders = json.loads(orders_file(run).read_bytes())
-    work: Any = {"all_reduce": _all_reduce, "probe": _probe, "train": _train}[orders.pop("work")]
+    work: Any = {"all_reduce": _all_reduce, "probe": _probe, "train": _train, "turns": _turns}[orders.pop("work")]
     # NCCL can hang before its watchdog starts. It spins then, so the launcher never sees an idle rank.
     seconds = ALL_REDUCE_SECONDS + 60 if work is _all_reduce else LONGEST_LAUNCH_SECONDS
     faulthandler.dump_traceback_later(seconds, exit=True)
@@ -105,14 +106,11 @@ def _probe(run: RunFolder, rank: int, probes_json: list[Any]) -> None:
     import torch.distributed as dist
 
     from zlaunch.doctor.kernels import KERNELS, NotUsed
-    from zlaunch.doctor.stock import train_plainly
+    from zlaunch.doctor.stock import train_plainly, use_device
 
     probes = TypeAdapter(list[Probe]).validate_python(probes_json)
     on_gpus = probes[0].job.device == "cuda"
-    device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
-    if on_gpus:
-        torch.cuda.set_device(device)
-    torch.set_float32_matmul_precision("highest")  # zlaunch's fp32 uses no TF32 either.
+    device = use_device(probes[0].job, rank)
     timeout = timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group("nccl" if on_gpus else "gloo", timeout=timeout)
     hosts = dist.new_group(backend="gloo", timeout=timeout)
@@ -176,6 +174,14 @@ def _train(run: RunFolder, rank: int, job_json: Any, gpu_free: list[int]) -> Non
     elif job.is_measured:
         resident = peak_memory(torch.device("cpu"))
         write_json(job.usage_file(rank), Usage(resident, resident))
+
+
+def _turns(run: RunFolder, rank: int, job_json: Any) -> None:
+    """Runs the rank of `zlaunch train` and the plain loop in turns, and times the steps of both."""
+    job = TypeAdapter(Job).validate_python(job_json)
+    with taking_turns(job, rank) as turns:
+        training_rank.main(run)
+    write_json(job.turns_file(rank), turns)
 
 
 if __name__ == "__main__":

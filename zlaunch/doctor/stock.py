@@ -5,7 +5,8 @@ The files are a random model and adapter, the rows and the spec. The loop shares
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import torch
 import torch.distributed as dist
 import yaml
 from peft import LoraConfig, PeftModel
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from zlaunch.doctor import stock_flux
 from zlaunch.doctor.jobs import EOS, LORA_RANK, WORDS, Job, Shape
 from zlaunch.tensors.reader import PRECISIONS, TensorInfo
 from zlaunch.tensors.writer import write_tensors
@@ -22,19 +25,24 @@ from zlaunch.tensors.writer import write_tensors
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
 Metrics = list[dict[str, Any]]  # for each step, as in metrics.jsonl
+Losses = list[Callable[[], torch.Tensor]]
+BUCKET = 1 << 20  # The gradients with fewer values than this share one all-reduce.
 
 
 def write_job(job: Job) -> None:
     """Writes the files that a job lacks. Jobs of one shape share their model."""
+    job.folder.mkdir(exist_ok=True)
+    job.spec_file.write_text(yaml.safe_dump(job.spec()))
+    if job.flux:
+        stock_flux.write_files(job)
+        return
     if not (job.model / "config.json").exists():
         _write_model(job.shape, PRECISIONS[job.stored_precision], job.model)
     if job.lora and not (job.adapter / "adapter_config.json").exists():
         _write_adapter(job.shape, job.adapter)
-    job.folder.mkdir(exist_ok=True)
     # The tokenizer's words are its ids, and zlaunch ends each row by itself.
     rows = ({"text": " ".join(map(str, row[:-1]))} for batch in job.batches() for row in batch)
     job.data_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    job.spec_file.write_text(yaml.safe_dump(job.spec()))
 
 
 def config_of(shape: Shape, architecture: str = "llama", **settings: Any) -> Any:
@@ -44,7 +52,7 @@ def config_of(shape: Shape, architecture: str = "llama", **settings: Any) -> Any
         "num_hidden_layers": shape.layers,
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.key_heads,
-        "head_dim": 64,
+        "head_dim": shape.head_width,
         "vocab_size": shape.vocabulary,
         "tie_word_embeddings": True,
         "eos_token_id": EOS,
@@ -99,8 +107,16 @@ def _write_random(path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torc
     write_tensors(path, layout, ((name, values(shape)) for name, shape in shapes.items()))
 
 
+def use_device(job: Job, rank: int) -> torch.device:
+    torch.set_float32_matmul_precision("highest")  # zlaunch's fp32 uses no TF32 either.
+    if job.device == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
+
+
 def train_plainly(job: Job, device: torch.device) -> Metrics:
-    return _data_parallel(job, device) if job.is_measured else _row_by_row(job, device)
+    return _timed(data_parallel_steps(job, device)) if job.is_measured else _row_by_row(job, device)
 
 
 def _row_by_row(job: Job, device: torch.device) -> Metrics:
@@ -128,48 +144,70 @@ def _row_by_row(job: Job, device: torch.device) -> Metrics:
     return metrics
 
 
-def _data_parallel(job: Job, device: torch.device) -> Metrics:
-    """The reference for speed: a whole model on each rank, under autocast, with zlaunch's micro-batches."""
-    rank = dist.get_rank()
-    ranks = dist.get_world_size()
-    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[job.precision]
-    model, parameters = _load(job, device, dtype if job.lora else torch.float32, "sdpa")
+def _timed(steps: Iterator[dict[str, float]]) -> Metrics:
+    metrics = []
+    started = time.perf_counter()
+    for line in steps:
+        metrics.append(line | {"seconds": time.perf_counter() - started})
+        started = time.perf_counter()
+    return metrics
+
+
+def data_parallel_steps(job: Job, device: torch.device) -> Iterator[dict[str, float]]:
+    """The reference for speed: a whole model on each rank, under autocast, with zlaunch's micro-batches.
+
+    It yields each step's metrics once the device is done.
+    """
+    dtype = PRECISIONS[job.precision]
+    parameters, steps = (stock_flux.load if job.flux else _load_llama)(job, device, dtype)
     optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0, fused=True)
     scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=dtype == torch.float16)
+    large = [parameter for parameter in parameters if job.ranks > 1 and parameter.numel() >= BUCKET]
+    small = [parameter for parameter in parameters if job.ranks > 1 and parameter.numel() < BUCKET]
+    sums: list[Any] = []
 
-    def backward(tokens: torch.Tensor, share: float) -> torch.Tensor:
+    def backward(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * share
+            loss = compute()
         scaler.scale(loss).backward()
         return loss.detach()
-
-    sums: list[Any] = []
 
     def start_sum(parameter: torch.Tensor) -> None:
         sums.append(dist.all_reduce(parameter.grad, async_op=True))
 
-    metrics = []
-    for rows in job.batches():
-        started = time.perf_counter()
-        *earlier, last = torch.tensor(rows[rank::ranks], device=device).split(job.micro_batch_size)
-        losses = [backward(tokens, len(tokens) / len(rows)) for tokens in earlier]
-        # As in DistributedDataParallel, gradients are summed during the last backward pass.
-        hooks = [parameter.register_post_accumulate_grad_hook(start_sum) for parameter in parameters if ranks > 1]
-        loss = torch.stack([*losses, backward(last, len(last) / len(rows))]).sum()
+    for *earlier, last in steps:
+        losses = list(map(backward, earlier))
+        # As in DistributedDataParallel, large gradients are summed during the last pass, and small ones together.
+        hooks = [parameter.register_post_accumulate_grad_hook(start_sum) for parameter in large]
+        loss = sum(losses, backward(last))
         for hook in hooks:
             hook.remove()
+        if small:
+            gradients = [parameter.grad for parameter in small if parameter.grad is not None]
+            dist.all_reduce(joined := parameters_to_vector(gradients))
+            vector_to_parameters(joined, gradients)
         while sums:
             sums.pop().wait()
-        dist.all_reduce(loss)
+        if job.ranks > 1:
+            dist.all_reduce(loss)
         scaler.unscale_(optimizer)
         norm = torch.nn.utils.clip_grad_norm_(parameters, 1)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        metrics.append({"loss": loss.item(), "grad_norm": norm.item(), "seconds": time.perf_counter() - started})
-    return metrics
+        yield dict(zip(("loss", "grad_norm"), torch.stack([loss, norm]).tolist(), strict=True))
+
+
+def _load_llama(job: Job, device: torch.device, dtype: torch.dtype) -> tuple[list[torch.Tensor], Iterator[Losses]]:
+    """Returns the trainable parameters, and this rank's part of each step's loss, by micro-batch."""
+    model, parameters = _load(job, device, dtype if job.lora else torch.float32, "sdpa")
+
+    def loss(rows: torch.Tensor) -> torch.Tensor:
+        tokens = rows.to(device, non_blocking=True)
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss * (len(rows) / job.batch_size)
+
+    shares = (torch.tensor(rows[dist.get_rank() :: job.ranks]) for rows in job.batches())
+    return parameters, ([partial(loss, rows) for rows in share.split(job.micro_batch_size)] for share in shares)
 
 
 def _load(job: Job, device: torch.device, dtype: torch.dtype, attention: str) -> tuple[Any, list[torch.Tensor]]:
