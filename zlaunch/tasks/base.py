@@ -18,7 +18,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.video import Video
 from zlaunch.spec import Spec
-from zlaunch.tasks.sequence_parallel import SequenceGroup
+from zlaunch.tasks.sequence_parallel import ALONE
 from zlaunch.tensors.reader import TensorStream
 
 CPU = torch.device("cpu")  # Models are traced and checked here, whatever device they will train on.
@@ -183,9 +183,7 @@ class Task(ABC):
 
     # For the loop (training/), on every rank.
 
-    sequence_group = (
-        SequenceGroup()
-    )  # The loop sets it. Its ranks share each batch, and each has all of `loss`.
+    sequence_group = ALONE  # The loop sets it. Its ranks share each batch, and each has all of `loss`.
     measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
     checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
     allows_dry_run = True  # whether the heaviest micro-batches may be tried on a GPU before step 1
