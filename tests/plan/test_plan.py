@@ -55,6 +55,7 @@ def plan_for_7b(on, length, rows=1000, precompute=0, validation=0, examples=None
         validation=Examples(None, np.full(9, validation), np.ones(9)) if validation else None,
         unit="tokens",
         sample_size=lambda: (0, 0),
+        split_obstacle=lambda: "these tests are of whole rows",
         activations=replace(activations(model, component, "bf16", length, "cuda"), precompute=precompute),
     )
     return plan_for(task.spec, Workload.of(task), on)

@@ -113,9 +113,8 @@ class Planner:
 
     def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
         def plan_of(settled: Spec, workload: Workload) -> Plan:
-            train = settled.train.but(
-                micro_batch_size=spec.train.micro_batch_size, gradient_checkpointing=spec.train.gradient_checkpointing
-            )
+            keys = ("micro_batch_size", "gradient_checkpointing", "tiled_mlp")
+            train = settled.train.but(**{key: getattr(spec.train, key) for key in keys})
             return plan_for(settled.but(train=train, zero=spec.zero, launch=spec.launch), workload, self._machine)
 
         try:

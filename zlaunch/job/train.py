@@ -23,6 +23,7 @@ from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import Change, changes_for, check_disk, check_longest_row_fits, result_bytes
 from zlaunch.plan.hardware import Machine
+from zlaunch.plan.long_rows import LongRows
 from zlaunch.plan.plan import Plan
 from zlaunch.plan.workload import Workload
 from zlaunch.progress import Progress
@@ -33,7 +34,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import flat
 from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import RunRecord
-from zlaunch.ui.plan import abridged, derived_lines, example_values, plan_notes
+from zlaunch.ui.plan import abridged, derived_lines, example_values, long_rows_in_words, plan_notes
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural, printable
 
@@ -46,14 +47,18 @@ AUTO_KEYS = (
 NEGLIGIBLE_SHARE = 0.03  # of a GPU's memory
 
 _SHAPE_KEYS = {"data.resolution", "data.frames"}  # The cache and the samples go by these too.
-_MICRO_BATCH_KEYS = {"train.micro_batch_size", "train.gradient_checkpointing", "data.max_length"} | _SHAPE_KEYS
+_BACKWARD_KEYS = {"train.gradient_checkpointing", "zero.offload_activations"}
+_MICRO_BATCH_KEYS = {
+    "train.micro_batch_size", "data.max_length", "train.tiled_mlp", "zero.sequence_parallel",
+    *_BACKWARD_KEYS, *_SHAPE_KEYS,
+}  # fmt: skip
 _TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "train.optimizer"}
 # Changing these frees no memory in that activity.
 _USELESS_KEYS = {
     Activity.LOADING: _TRAINING_KEYS,
     Activity.PRECOMPUTE: _TRAINING_KEYS - _SHAPE_KEYS,
     Activity.TRAINING: set(),
-    Activity.EVALUATION: {"train.gradient_checkpointing"},
+    Activity.EVALUATION: _BACKWARD_KEYS,
     Activity.SAMPLING: _MICRO_BATCH_KEYS - _SHAPE_KEYS,
     Activity.UPDATE: _MICRO_BATCH_KEYS,
     Activity.EXPORT: _MICRO_BATCH_KEYS,
@@ -281,7 +286,7 @@ def _replan(
 def _retry_note(failure: OutOfMemory, failed: Plan, new: Plan, is_crowded: bool) -> str:
     cause = " Another program has taken some of it since the job was planned." if is_crowded else ""
     text = f"{failure.what}{cause} Starting the ranks again, with {' and '.join(_differences(failed, new))}."
-    if _micro_batches(new) != _micro_batches(failed):
+    if _micro_batches(new) != _micro_batches(failed) or new.spec.data_ranks != failed.spec.data_ranks:
         text += " Any dropout draws other masks in the new micro-batches."
     if new.spec.checkpoint.every == "never":
         text += " With checkpoint.every: never, the run begins again at step 1."
@@ -302,6 +307,7 @@ def _useful_changes(
 ) -> Iterator[Change]:
     spec = plan.spec
     useless = {"launch.processes=auto"} if spec.launch.processes == machine.gpus else set()
+    useless.add("zero.offload_activations=false")  # It saves only RAM.
     if plan.ranks == 1:
         useless.add("zero.resident=auto")
     if plan.checkpoint_bytes / plan.ranks < NEGLIGIBLE_SHARE * machine.gpu_memory:  # as with most LoRAs
@@ -327,6 +333,8 @@ def _useful_changes(
 def _differences(failed: Plan, new: Plan) -> Iterator[str]:
     if new.spec.train.gradient_checkpointing != failed.spec.train.gradient_checkpointing:
         yield "gradient checkpointing"
+    if LongRows.of(new.spec) != LongRows.of(failed.spec):
+        yield long_rows_in_words(new.spec)
     if new.spec.zero.resident != failed.spec.zero.resident and new.ranks > 1:
         now, before = (float(plan.spec.zero.resident) for plan in (new, failed))
         yield f"{now:.0%} of the weights resident (was {before:.0%})"

@@ -11,6 +11,8 @@ from zlaunch.data.batches import HeaviestSearch, NumberedSteps, validation_batch
 from zlaunch.errors import Activity
 from zlaunch.files import write_json
 from zlaunch.plan.hardware import Machine
+from zlaunch.plan.long_rows import WORTHWHILE, LongRows, cheapest_within, options_for
+from zlaunch.plan.memory import Memory, evaluation_bytes
 from zlaunch.plan.plan import Plan, plan_for
 from zlaunch.plan.workload import Workload
 from zlaunch.run.folder import RunFolder
@@ -37,6 +39,7 @@ class Limit(BaseModel):
     free_bytes: int = Field(gt=0)  # on each, at the time
     planned_bytes: int = Field(gt=0)  # what the job is planned for instead
     resident: float = Field(ge=0, le=1)  # the most that `zero.resident: auto` keeps gathered
+    long_rows: LongRows = LongRows()  # the cheapest values that are still worth trying
 
     def of(self, free_bytes: int) -> int:
         """The bytes to plan for. With more or less memory free than there was, the plan takes the same share of it."""
@@ -97,6 +100,7 @@ class Budget:
         cuts = CUTS[min(self._cuts, len(CUTS) - 1) :]
         if activity in (Activity.TRAINING, Activity.EVALUATION):
             new = self._with_lighter_passes(old, activity, cuts, free_bytes if is_crowded else free_before)
+            new = new or self._with_more_for_long_rows(old, activity)
         else:
             new = self._with_less_resident(old, cuts[0])
         if not new:
@@ -144,6 +148,20 @@ class Budget:
         tried = [*(round(high - cut * (high - low)) for cut in cuts), 1]
         return limit(next(budget for budget in tried if _saves(at(budget)[helpful], failed[helpful])))
 
+    def _with_more_for_long_rows(self, old: Limit, activity: Activity) -> Limit | None:
+        """The next values of the keys for long rows that save enough. What they free is not spent again."""
+        options = options_for(self._spec, self._workload, self._machine)
+        failed = LongRows.of(self._plan.spec)
+
+        def taken(one: LongRows, memory: Memory) -> float:
+            if activity is Activity.TRAINING:
+                return memory.in_a_pass
+            return evaluation_bytes(one.applied_to(self._plan.spec), self._workload, self._workload.longest_validation)
+
+        enough = taken(failed, options[failed]) - WORTHWHILE * options[failed].peak
+        better = next((one for one, memory in options.items() if one > failed and taken(one, memory) <= enough), None)
+        return better and old.model_copy(update={"long_rows": better, "planned_bytes": 1})
+
     def _used_width(self, activity: Activity) -> int:
         """The `_width` that the last plan's heaviest micro-batch really took, or 0 if it was a single row."""
         plan = self._plan
@@ -152,8 +170,8 @@ class Budget:
         schedule: NumberedSteps = plan.timetable.rows()
         if activity is Activity.EVALUATION and self._validation:
             examples = self._validation
-            schedule = enumerate(validation_batches(examples, rows * plan.ranks))
-        by_rank = HeaviestSearch(examples, plan.ranks, rows, plan.most_tokens).heaviest(schedule)
+            schedule = enumerate(validation_batches(examples, rows * plan.spec.data_ranks))
+        by_rank = HeaviestSearch(examples, plan.spec.data_ranks, rows, plan.most_tokens).heaviest(schedule)
         heaviest = max(batch for batches in by_rank for batch in batches)
         if len(heaviest.rows) == 1:
             return 0
@@ -164,7 +182,10 @@ class Budget:
             return plan_for(self._spec, self._workload, self._machine)
         free_bytes = free_bytes or self._free_bytes
         smaller = replace(self._machine, gpu_memory=limit.of(free_bytes))
-        plan = plan_for(self._spec, self._workload, smaller)
+        # The keys for long rows are the last resort, so a cut in the planned bytes does not turn them on.
+        options = options_for(self._spec, self._workload, self._machine)
+        worth_trying = {one: memory for one, memory in options.items() if one >= limit.long_rows}
+        plan = plan_for(self._spec, self._workload, smaller, cheapest_within(worth_trying or options, free_bytes))
         if self._given.zero.resident == "auto" and _resident(plan) > limit.resident:
             spec = plan.spec.but(zero=plan.spec.zero.but(resident=limit.resident or False))
             plan = replace(plan_for(spec, self._workload, smaller), most_tokens=plan.most_tokens)

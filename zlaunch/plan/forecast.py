@@ -17,8 +17,8 @@ from rich.filesize import decimal
 from zlaunch.errors import UsageError
 from zlaunch.noise_levels import HIGH_NOISE, LOW_NOISE
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import Memory
-from zlaunch.plan.plan import FILL, Plan, plan_for
+from zlaunch.plan.memory import FILL, Memory
+from zlaunch.plan.plan import Plan, plan_for
 from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
@@ -75,7 +75,7 @@ def remedies(given: Spec, plan: Plan, workload: Workload, replan: Replan) -> lis
     No remedy holds a smaller one that will do. One that changes the result is listed even where offloading alone would
     do, since offloading is slow and takes RAM.
     """
-    speed = _combinations(_changes_to_speed(given, plan.spec))
+    speed = _combinations(_changes_to_speed(given, plan.spec, workload))
 
     def fitting(results: tuple[Change, ...], options: Sequence[tuple[Change, ...]]) -> Remedy | None:
         """The first option that fits with the usual room to spare, or else the first that fits at all."""
@@ -115,7 +115,7 @@ def remedies(given: Spec, plan: Plan, workload: Workload, replan: Replan) -> lis
 
 def changes_for(given: Spec, spec: Spec, workload: Workload) -> list[Change]:
     """Every single change that might save memory, unproved. `spec` is that of the plan."""
-    return [*_changes_to_speed(given, spec), *_changes_to_result(spec, workload)]
+    return [*_changes_to_speed(given, spec, workload), *_changes_to_result(spec, workload)]
 
 
 def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> None:
@@ -139,7 +139,7 @@ def _lengths_below(longest: int) -> list[int]:
     return [length for length in lengths if length >= SHORTEST["data.max_length"]]
 
 
-def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
+def _changes_to_speed(given: Spec, spec: Spec, workload: Workload) -> Iterator[Change]:
     train = given.train
     zero = given.zero
     on_gpus = spec.launch.device == "cuda"
@@ -155,6 +155,14 @@ def _changes_to_speed(given: Spec, spec: Spec) -> Iterator[Change]:
         yield Change("train.micro_batch_size=auto", 1, "more micro-batches")
     if train.gradient_checkpointing is False:
         yield Change("train.gradient_checkpointing=true", 3, "each block runs twice")
+    if train.tiled_mlp is False and workload.activations.tiled:
+        yield Change("train.tiled_mlp=auto", 4, "each MLP runs in tiles, and once more")
+    if zero.sequence_parallel not in ("auto", spec.launch.ranks) and not workload.split_obstacle:
+        yield Change("zero.sequence_parallel=auto", 5, "more ranks share each row")
+    if on_gpus and zero.offload_activations is False and workload.activations.offloaded:
+        yield Change("zero.offload_activations=auto", 6, "checkpointed activations wait in RAM")
+    if on_gpus and zero.offload_activations is True:  # What is short may be the RAM.
+        yield Change("zero.offload_activations=false", 6, "activations stay on the GPUs")
     if on_gpus and zero.offload == "none":
         yield Change("zero.offload=optimizer", 10, "the optimizer steps on the CPU")
     if on_gpus and zero.offload != "all":

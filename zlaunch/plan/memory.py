@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from zlaunch.compat.pytorch import has_pinned_memory_limits
 from zlaunch.data.prefetch import THREADS
+from zlaunch.plan.activations import activations_of_a_rank, pass_bytes
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.optimizer import orthogonalizing_bytes, saving_bytes, state_bytes, working_bytes
 from zlaunch.plan.workload import ModelSizes, Workload
@@ -16,6 +17,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import FP32, Activations
 from zlaunch.tensors.reader import PRECISIONS
 
+FILL = 0.85  # The rest of the memory is for what the estimate misses.
 FP64 = 8
 ALLOCATION = 512  # the bytes that CUDA's allocator rounds each tensor up to
 NORM_AT_ONCE = 250_000_000  # With offload, DeepSpeed takes the norm of this many gradients at once, in fp64.
@@ -62,6 +64,10 @@ class Memory:
         return sum(self.host.values())
 
     @property
+    def has_ram_to_spare(self) -> bool:
+        return self.host_peak <= FILL * (self.host_room or math.inf)
+
+    @property
     def fits(self) -> bool:
         return self.peak <= self.room and self.host_peak <= (self.host_room or math.inf)
 
@@ -83,10 +89,12 @@ def estimate_memory(
         rank[phase] = most - sum(rank.values())
     tensors = sum(rank.values())
     if on_gpus:
-        rank["runtime"] = CUDA_CONTEXT + (NCCL_BUFFERS if spec.launch.ranks > 1 else 0) + FRAGMENTATION * tensors
+        communicators = (spec.launch.ranks > 1) + (spec.zero.ranks_per_row > 1)
+        rank["runtime"] = CUDA_CONTEXT + communicators * NCCL_BUFFERS + FRAGMENTATION * tensors
         host = _sum(_pinned(spec, workload.sizes), {"runtime": process + CUDA_ON_HOST})
         stepping = _working(spec, workload.sizes) if spec.zero.offload != "none" else 0
         host = _sum(host, {"optimizer": max(stepping, saving_bytes(spec, workload.sizes))})
+        host["activations"] = tokens * activations_of_a_rank(spec, workload, tokens).pinned
     else:
         rank["runtime"] = process + min(HEAP_SLACK, tensors) + min(HEAP_HOLES, tensors / 2)
         host = rank
@@ -133,6 +141,13 @@ def resident_share(spec: Spec, sizes: ModelSizes, spare: float) -> bool | float:
     return share if 0 < share < 1 else share >= 1
 
 
+def evaluation_bytes(spec: Spec, workload: Workload, tokens: int) -> float:
+    """What a micro-batch of so many validation tokens takes."""
+    each = activations_of_a_rank(spec, workload, tokens)
+    logits = _logits(workload.activations, tokens / spec.zero.ranks_per_row)
+    return tokens * each.evaluation + each.fixed_checkpointed + logits
+
+
 def _held(spec: Spec, sizes: ModelSizes) -> tuple[Breakdown, Breakdown]:
     """What a rank holds from step to step: on its device, and offloaded."""
     zero = spec.zero
@@ -174,22 +189,20 @@ def _pinned(spec: Spec, sizes: ModelSizes) -> Breakdown:
 def _loaded_pixels(spec: Spec, workload: Workload) -> int:
     """What a rank has read ahead, for the cache or for its steps. The last item may live on as the next one loads."""
     each = workload.activations
-    of_a_step = each.loaded_row * math.ceil(workload.rows_per_step / spec.launch.ranks)
+    of_a_step = each.loaded_row * math.ceil(workload.rows_per_step / spec.data_ranks)
     return (THREADS + 2) * max(of_a_step, each.loaded_for_encoding)
 
 
 def _in_a_pass(spec: Spec, workload: Workload, tokens: int) -> Breakdown:
     """What a forward and backward pass adds to what is held."""
     sizes = workload.kept_sizes
-    each = workload.activations
-    logits = _logits(each, tokens * workload.trained_share)
-    if spec.train.gradient_checkpointing and each.checkpointed is not None:
-        # No block runs beside the loss, so the logits reuse its memory. Half is left for the loss's other tensors.
-        shared = min(logits, tokens * each.recomputed / 2)
-        activations = tokens * each.checkpointed + each.fixed_checkpointed - shared
-    else:
-        shared = 0
-        activations = tokens * each.kept + each.fixed
+    each = activations_of_a_rank(spec, workload, tokens)
+    # One rank of a group may have all the trained tokens.
+    logits = _logits(workload.activations, tokens * min(workload.trained_share, 1 / spec.zero.ranks_per_row))
+    is_checkpointed = spec.train.gradient_checkpointing and each.checkpointed is not None
+    # No block runs beside the loss, so the logits reuse its memory. Half is left for the loss's other tensors.
+    shared = min(logits, tokens * each.recomputed / 2) if is_checkpointed else 0
+    activations = pass_bytes(spec, each, tokens) - shared
     # The logits are gone before any gradient is reduced. Only the head's gradient is made beside them.
     reducing = max(_reducing(spec, sizes) - (logits - shared), sizes.largest_trained_tensor * _itemsize(spec))
     return {
@@ -208,7 +221,6 @@ def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens:
     bucket = _bucket(spec, sizes) * _itemsize(spec)
     in_flight = _in_flight(spec, sizes)
     running = held + bucket + (in_flight if float(spec.zero.resident) < 1 else 0)
-    evaluating = validation_tokens * each.evaluation + each.fixed_checkpointed + _logits(each, validation_tokens)
     encoding = (
         _before_step_1(for_inference(spec), one, each.encoding.get(name, 0)) for name, one in workload.staged.items()
     )
@@ -217,7 +229,7 @@ def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens:
         "optimizer_step": held + bucket + updating,
         "encoding": max(encoding, default=0),
         "warm_up": bucket + _before_step_1(spec, sizes, each.precompute),
-        "evaluation": running + evaluating,
+        "evaluation": running + evaluation_bytes(spec, workload, validation_tokens),
         "sampling": running + each.sampling,
         "export": held
         + bucket

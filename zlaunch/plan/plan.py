@@ -7,11 +7,13 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from zlaunch.data.timetable import Timetable
 from zlaunch.errors import UsageError
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import Memory, estimate_memory, resident_share, state_copies
+from zlaunch.plan.long_rows import LongRows, cheapest_within, check_long_rows, options_for
+from zlaunch.plan.memory import FILL, Memory, estimate_memory, resident_share, state_copies
 from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
 from zlaunch.spec.optimizer import check_muon_has_work
@@ -21,7 +23,6 @@ from zlaunch.tasks.base import FP32
 # For a curve alone, a run of few steps does not write a large checkpoint at each evaluation.
 FEW_STEPS = 1000
 LARGE_CHECKPOINT = 2_000_000_000
-FILL = 0.85  # The rest of the memory is for what the estimate misses.
 ROUNDING = 100  # bytes
 ENOUGH_TOKENS = 4096  # for a micro-batch's arithmetic to outweigh its fixed costs
 
@@ -54,12 +55,12 @@ class Plan:
     @property
     def micro_batch_size(self) -> int:
         """The rows of a micro-batch in an even split. Packed rows are balanced by tokens, so a rank may get more."""
-        return min(int(self.spec.train.micro_batch_size), math.ceil(self.rows_per_step / self.ranks))
+        return min(int(self.spec.train.micro_batch_size), math.ceil(self.rows_per_step / self.spec.data_ranks))
 
     @property
     def accumulation(self) -> int:
         """The micro-batches that a rank runs in a full step, unless `most_tokens` makes it more."""
-        return math.ceil(self.rows_per_step / self.ranks / self.micro_batch_size)
+        return math.ceil(self.rows_per_step / self.spec.data_ranks / self.micro_batch_size)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -75,14 +76,16 @@ class Plan:
         return 1 + self.timetable.times_due(self.timetable.sampling_every, step) if self.spec.eval.prompts else 0
 
 
-def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
-    """Plans a job. `spec` may differ from that of the task in whatever changes neither its models nor its steps."""
+def plan_for(spec: Spec, workload: Workload, machine: Machine, long_rows: LongRows | None = None) -> Plan:
+    """Plans a job. `spec` may differ from that of the task in whatever changes neither its models nor its steps.
+
+    `long_rows` takes the place of the values that the machine's memory would call for.
+    """
     _check_can_be_followed(spec, workload)
-    spec = with_autos_off(spec)
-    if spec.zero.offload_activations:
-        spec = spec.but(train=spec.train.but(gradient_checkpointing=True))
-    least = _least_memory(spec, workload, machine)
-    spec, most_tokens = _settle_auto(spec, workload, machine)
+    options = options_for(spec, workload, machine)
+    least = options[cheapest_within(options, room=0)]
+    long_rows = long_rows or cheapest_within(options, least.room)
+    spec, most_tokens = _settle_auto(with_autos_off(long_rows.applied_to(spec)), workload, machine)
     tokens = workload.micro_batch_tokens(spec, most_tokens)
     memory = estimate_memory(spec, workload, machine, tokens, workload.validation_tokens(spec, most_tokens))
     return Plan(
@@ -99,15 +102,12 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine) -> Plan:
 
 def with_autos_off(spec: Spec) -> Spec:
     """Turns off what is still `auto` of compiling, and of the settings for long rows."""
-    train, zero = spec.train, spec.zero
-    return spec.but(
-        train=train.but(tiled_mlp=train.tiled_mlp is True, compile=train.compile is True),
-        zero=zero.but(sequence_parallel=zero.ranks_per_row, offload_activations=zero.offload_activations is True),
-    )
+    return LongRows.of(spec).applied_to(spec.but(train=spec.train.but(compile=spec.train.compile is True)))
 
 
 def _check_can_be_followed(spec: Spec, workload: Workload) -> None:
     """Refuses the settings that only the data or the models show to be wrong."""
+    check_long_rows(spec, workload)
     if spec.train.optimizer_row.takes == "hidden_matrices":
         check_muon_has_work(workload.sizes.hidden_matrices)
     timetable = workload.timetable
@@ -128,7 +128,7 @@ def _settle_auto(spec: Spec, workload: Workload, machine: Machine) -> tuple[Spec
     train = spec.train
     packs = train.packing is True
     rows = workload.rows_per_step
-    share = math.ceil(rows / spec.launch.ranks)
+    share = math.ceil(rows / spec.data_ranks)
     most_rows = share if train.micro_batch_size == "auto" else min(share, train.micro_batch_size)
     wanted = workload.expected_tokens(spec, most_rows)
     if packs:
@@ -161,25 +161,15 @@ def _settle_auto(spec: Spec, workload: Workload, machine: Machine) -> tuple[Spec
     most_tokens = rows * padded_to
     if not spec.is_custom:
         most_tokens = _largest(workload.longest, most_tokens, lambda tokens: has_room(checkpointing, resident, tokens))
+    if spec.zero.offload_activations and spec.launch.device == "cuda":
+        with_tokens = partial(estimate_memory, settled(checkpointing, resident), workload, machine)
+        most_tokens = _largest(workload.longest, most_tokens, lambda tokens: with_tokens(tokens).has_ram_to_spare)
     if packs:
         most_rows = rows if train.micro_batch_size == "auto" else train.micro_batch_size
     elif train.micro_batch_size == "auto":
         most_rows = math.ceil(share / math.ceil(share / max(1, most_tokens // padded_to)))
     spec = settled(checkpointing, resident)
     return spec.but(train=spec.train.but(micro_batch_size=most_rows)), most_tokens if packs else None
-
-
-def _least_memory(spec: Spec, workload: Workload, machine: Machine) -> Memory:
-    """What the job needs with every "auto" at its tightest. Settings that the spec gives stay as they are."""
-    train = spec.train
-    if train.gradient_checkpointing == "auto":
-        train = train.but(gradient_checkpointing=workload.activations.checkpointed is not None and not spec.is_custom)
-    # Packed rows are also held to a number of tokens, which is always ours to choose.
-    rows = 1 if train.micro_batch_size == "auto" or train.packing is True else train.micro_batch_size
-    zero = spec.zero.but(resident=resident_share(spec, workload.kept_sizes, spare=0))
-    tightest = spec.but(train=train.but(micro_batch_size=rows), zero=zero)
-    tokens = workload.expected_tokens(tightest, rows)
-    return estimate_memory(tightest, workload, machine, tokens, workload.validation_tokens(tightest, None))
 
 
 def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:

@@ -115,6 +115,8 @@ class Workload:
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
     staged: Mapping[str, ModelSizes] = field(default_factory=dict)  # of each model that `Task.encode` runs
     sample_size: tuple[int, int] = (0, 0)
+    split_obstacle: str | None = None  # why ranks can't share a row
+    attention_heads: tuple[int, int] = (1, 1)  # of queries and of keys, where they can
 
     @classmethod
     def of(cls, task: Task) -> "Workload":
@@ -125,6 +127,7 @@ class Workload:
         staged = {
             name: one for name, one in task.components.items() if not one.is_kept or name in task.activations.encoding
         }
+        obstacle = task.split_obstacle()
         return cls(
             sizes=sizes,
             kept_sizes=sizes if len(kept) == len(task.components) else ModelSizes.of(kept),
@@ -139,6 +142,8 @@ class Workload:
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
             staged={name: ModelSizes.of([component]) for name, component in staged.items()},
             sample_size=task.sample_size(),
+            split_obstacle=obstacle,
+            attention_heads=(1, 1) if obstacle else task.attention_heads(),
         )
 
     def cut_to(self, longest: int) -> "Workload":
@@ -162,13 +167,13 @@ class Workload:
     def expected_tokens(self, spec: Spec, rows: int) -> int:
         """The tokens of the heaviest micro-batch of at most `rows` rows, from the statistics of the lengths alone."""
         in_a_step = min(self.timetable.examples_per_step, self.examples) * self.rows_per_example
-        share = math.ceil(in_a_step / spec.launch.ranks)
+        share = math.ceil(in_a_step / spec.data_ranks)
         if spec.train.packing is not True:
             return min(rows, share) * self.longest
         # A step's rows are balanced by tokens, so all micro-batches have nearly equally many.
         if spec.train.batch_tokens:
             step: float = min(spec.train.batch_tokens, int(self.lengths.sum()))
-            each = self.longest + (step - self.longest) / spec.launch.ranks  # The last row may tip the balance.
+            each = self.longest + (step - self.longest) / spec.data_ranks  # The last row may tip the balance.
         else:
             mean, deviation = self._mean_and_deviation
             step = min(in_a_step * mean + DEVIATIONS * deviation * math.sqrt(in_a_step), self.lengths[:in_a_step].sum())
@@ -180,13 +185,13 @@ class Workload:
         rows = int(spec.train.micro_batch_size)
         tokens = self.expected_tokens(spec, rows)
         for lengths in self.fullest_steps:
-            by_rank = balance_by_tokens(np.arange(len(lengths)), lengths, spec.launch.ranks, rows, sys.maxsize)
+            by_rank = balance_by_tokens(np.arange(len(lengths)), lengths, spec.data_ranks, rows, sys.maxsize)
             tokens = max(tokens, *(int(lengths[batch.rows].sum()) for batches in by_rank for batch in batches))
         return min(tokens, most_tokens or tokens)
 
     def validation_tokens(self, spec: Spec, most_tokens: int | None) -> int:
         """The tokens of the heaviest micro-batch of the validation rows."""
-        rows = min(int(spec.train.micro_batch_size), math.ceil(self.validation_rows / spec.launch.ranks))
+        rows = min(int(spec.train.micro_batch_size), math.ceil(self.validation_rows / spec.data_ranks))
         return max(self.longest_validation, min(rows * self.longest_validation, most_tokens or sys.maxsize))
 
     @cached_property
@@ -195,7 +200,7 @@ class Workload:
 
 
 def _fullest_steps(spec: Spec, examples: Examples, timetable: Timetable) -> tuple[RowIndices, ...]:
-    search = HeaviestSearch(examples, spec.launch.ranks, timetable.examples_per_step, None)
+    search = HeaviestSearch(examples, spec.data_ranks, timetable.examples_per_step, None)
     return tuple(examples.sizes[rows] for _, rows in search.fullest(timetable.rows(), ROWS_BALANCED))
 
 

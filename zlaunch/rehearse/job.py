@@ -224,6 +224,10 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuant
         yield "bitsandbytes on a GPU (model.quantize): its CPU code quantized the weights."
     if asked.zero.offload != "none":
         yield "Moving tensors between the GPUs and the host (zero.offload): here, both are the same memory."
+    if asked.zero.offload_activations is True:
+        yield "Moving activations to the host (zero.offload_activations): here, they are there already."
+    if asked.zero.ranks_per_row > RANKS:
+        yield f"Groups of {asked.zero.sequence_parallel} ranks (zero.sequence_parallel): {RANKS} shared each row."
     if launch.nodes not in ("auto", 1):
         yield f"The {launch.nodes} machines, their network and their shared `output`."
     if launch.processes not in ("auto", RANKS):

@@ -14,9 +14,10 @@ from rich.text import Text
 from zlaunch.errors import some_of
 from zlaunch.plan.forecast import Forecast, Remedy
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.memory import Memory, weight_bytes
-from zlaunch.plan.plan import FILL, Plan
-from zlaunch.spec import SpecFile
+from zlaunch.plan.long_rows import LongRows
+from zlaunch.plan.memory import FILL, Memory, weight_bytes
+from zlaunch.plan.plan import Plan
+from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.training.schedule import warmup_steps
 from zlaunch.ui.text import format_count, format_override, labelled, plural, printable
@@ -71,10 +72,21 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         **_inherited_fp32(spec_file, plan, machine),
         "Weights": _weights(plan),
         "Batch": f"{_batch(plan)} a step: {_batch_split(plan, task)}",
+        **({"Long rows": words} if (words := long_rows_in_words(spec)) else {}),
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({about}{plan.steps_per_epoch:,} an epoch){evaluations}",
         "Defaults": " ".join(_defaults(spec_file, plan)),
     }
+
+
+def long_rows_in_words(spec: Spec) -> str:
+    """Those of the settings for long rows that are on."""
+    settings = {
+        f"each row split over {spec.zero.sequence_parallel} ranks": spec.zero.ranks_per_row > 1,
+        "MLPs in tiles": spec.train.tiled_mlp,
+        "activations offloaded": spec.zero.offload_activations,
+    }
+    return ", ".join(words for words, is_on in settings.items() if is_on)
 
 
 def plan_notes(plan: Plan, task: Task) -> Iterator[str]:
@@ -131,6 +143,7 @@ def as_values(forecast: Forecast) -> dict[str, Any]:
         "fits": memory.fits,
         "ranks": plan.ranks,
         "device": plan.spec.launch.device,
+        "long_rows": LongRows.of(plan.spec)._asdict(),
         "steps_per_epoch": plan.steps_per_epoch,
         "components": [facts._asdict() for facts in forecast.components],
         "data": {
@@ -195,8 +208,13 @@ def _batch(plan: Plan) -> str:
     return f"up to {plural(tokens, 'token')}" if tokens else plural(plan.rows_per_step, "row")
 
 
+def _data_ranks(spec: Spec) -> str:
+    size = spec.zero.ranks_per_row
+    return plural(spec.data_ranks, "rank") if size == 1 else f"{plural(spec.data_ranks, 'group')} of {size} ranks"
+
+
 def _batch_split(plan: Plan, task: Task) -> str:
-    ranks = plural(plan.ranks, "rank")
+    ranks = _data_ranks(plan.spec)
     micro_batches = plural(plan.accumulation, "micro-batch", "es")
     if plan.spec.train.batch_tokens:
         micro_batches = "micro-batches"
@@ -221,6 +239,9 @@ def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
         **dict.fromkeys(("path", "routers", "frozen_experts", "min_lr_ratio"), False),
         "ema_warmup": train.ema,
         "router_aux_loss": train.router_aux_loss,
+        "tiled_mlp": train.tiled_mlp,
+        "sequence_parallel": plan.spec.zero.ranks_per_row > 1,
+        "offload_activations": plan.spec.zero.offload_activations,
         **dict.fromkeys(("select", "report_rows"), plan.spec.data.eval),
     }
     for section, values in plan.spec.as_written().items():
@@ -297,6 +318,8 @@ def _memory_table(forecast: Forecast) -> str:
     load = f"for {forecast.task.load_in_words(memory.micro_batch_tokens)}"
     if spec.train.gradient_checkpointing:
         load += ", checkpointed"
+    if spec.zero.ranks_per_row > 1:
+        load += f", over {spec.zero.sequence_parallel} ranks"
     remarks = {
         "activations": load if memory.knows_activations else "not known",
         "runtime": "CUDA, NCCL, fragmentation; Python" if memory.on_gpus else "Python and its libraries",
@@ -362,9 +385,11 @@ def _cautions(plan: Plan, task: Task) -> Iterator[str]:
             f"Other programs hold {decimal(plan.memory.taken)} of a GPU, so the plan goes by the "
             f"{decimal(plan.memory.room)} that are free. nvidia-smi lists them."
         )
-    if min(plan.rows_per_step, len(task.examples.sizes)) < plan.ranks:
+    if min(plan.rows_per_step, len(task.examples.sizes)) < plan.spec.data_ranks:
         key = "train.batch_tokens" if train.batch_tokens else "train.batch_size"
-        yield f"A step has fewer rows than the {plan.ranks} ranks, so some ranks are idle. Raise {key}."
+        yield f"A step has fewer rows than the {_data_ranks(plan.spec)}, so some ranks are idle. Raise {key}."
+    if plan.spec.zero.offload_activations and plan.spec.launch.device == "cpu":
+        yield "zero.offload_activations saves nothing on CPU ranks, whose activations are in RAM already."
     if train.batch_tokens and (longer := int((task.examples.sizes > train.batch_tokens).sum())):
         yield (
             f"train.batch_tokens is {train.batch_tokens:,}, which is too few for {plural(longer, task.example_name)}. "

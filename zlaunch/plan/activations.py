@@ -1,0 +1,58 @@
+"""A rank's activations under the settings for long rows, from those that the task has traced for a single rank."""
+
+import math
+from dataclasses import replace
+
+from zlaunch.plan.workload import Workload
+from zlaunch.spec import Spec
+from zlaunch.tasks.base import Activations
+
+
+def activations_of_a_rank(spec: Spec, workload: Workload, tokens: int) -> Activations:
+    """The busiest rank's bytes for each token of a micro-batch of `tokens`, which all of its group shares."""
+    each = workload.activations
+    size = spec.zero.ranks_per_row
+    if spec.train.tiled_mlp is True and each.tiled:
+        # The tiled figures count a whole tile, and a short micro-batch does not fill one.
+        each = min(each, each.tiled, key=lambda one: pass_bytes(spec, one, tokens / size))
+    if spec.zero.offload_activations is True and spec.launch.device == "cuda" and each.checkpointed:
+        each = replace(each, checkpointed=each.checkpointed - each.offloaded)
+    else:
+        each = replace(each, pinned=0)
+    return each if size == 1 else _divided(each, workload, size)
+
+
+def pass_bytes(spec: Spec, each: Activations, tokens: float) -> float:
+    if spec.train.gradient_checkpointing and each.checkpointed is not None:
+        return tokens * each.checkpointed + each.fixed_checkpointed
+    return tokens * each.kept + each.fixed
+
+
+def _divided(each: Activations, workload: Workload, size: int) -> Activations:
+    whole = workload.activations
+    share = whole.undivided + (1 - whole.undivided) / size
+    kept, in_flight = (whole.queries * copies for copies in _exchanged(*workload.attention_heads, size))
+    return replace(
+        each,
+        kept=math.ceil(share * each.kept + whole.attention_layers * kept + in_flight),
+        checkpointed=each.checkpointed and math.ceil(share * each.checkpointed + kept + in_flight),
+        recomputed=int(share * each.recomputed),
+        evaluation=math.ceil(share * each.evaluation + kept + in_flight),
+        pinned=math.ceil(share * each.pinned),
+    )
+
+
+def _exchanged(heads: int, key_heads: int, size: int) -> tuple[float, float]:
+    """What a layer's exchanges add to a rank's even share: for the backward pass, and while they run.
+
+    Both are in copies of all the layer's queries.
+    """
+    queries = math.ceil(heads / size)
+    is_even = heads % size == 0 and (key_heads % size == 0 or size % key_heads == 0)
+    # Where a rank's queries do not share their keys equally, the keys are repeated.
+    keys = math.ceil(key_heads / size) if is_even else queries
+    arrived = (queries + 2 * keys) / heads
+    attended = queries / heads
+    even_share = 2 * (heads + key_heads) / heads / size
+    # Attention keeps its output by heads, and the next layer keeps the same by tokens.
+    return arrived + attended - even_share + 1 / size, 2 * arrived
