@@ -13,12 +13,14 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from zlaunch.adapters.fused import fuse_loras
 from zlaunch.data.batches import balance_by_tokens, batches
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import parse
 from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks.language import kernels
 from zlaunch.tasks.language.loss import TokenLosses
+from zlaunch.tasks.language.norms import fuse_norms
 
 spec = yaml.safe_load(Path(sys.argv[1]).read_text())
 train = spec["train"]
@@ -38,7 +40,8 @@ if lora := spec.get("lora"):
     torch.manual_seed(0)
     config = LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear")
     get_peft_model(model, config, autocast_adapter_dtype=False)
-    kernels.scale_loras_where_narrow(model)
+    fuse_loras(model)
+fuse_norms(model)
 if not kernels.liger_obstacle(model, device.type):
     kernels.use_liger(model)
 if train["gradient_checkpointing"]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from zlaunch.adapters.fused import fuse_loras
 from zlaunch.api import Batch, Runner
 from zlaunch.cache import digest_of
 from zlaunch.data.images.catalog import write_catalog
@@ -227,6 +228,8 @@ class Diffusion(Task):
 
     def precompute(self, runner: Runner, progress: Progress) -> None:
         self._precompute.generate_class_images(runner, progress)
+        for component in self.components.values():
+            fuse_loras(component.module)
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         turns = self._turns

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from zlaunch.adapters.fused import fuse_loras
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Answer, Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
@@ -34,6 +35,7 @@ from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
 from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses, is_likeliest
 from zlaunch.tasks.language.memory import Trial, activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, text_inputs
+from zlaunch.tasks.language.norms import fuse_norms
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.quantization import quantized
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
@@ -216,9 +218,10 @@ class LanguageTask(Task):
 
     def precompute(self, runner: Runner, progress: Progress) -> None:
         kernels.AttentionKernels.of(runner.device, self.dtype).choose()
-        kernels.scale_loras_where_narrow(self.model)
-        if self.spec.train.liger:
-            for component in self.components.values():  # A reference gets them too, so that both round alike.
+        fuse_loras(self.model)
+        for component in self.components.values():  # A reference gets them too, so that both round alike.
+            fuse_norms(component.module)
+            if self.spec.train.liger:
                 kernels.use_liger(component.module)
         if self.kind is not CAUSAL:
             return

@@ -1,21 +1,20 @@
-"""Faster kernels for a language model: SDPA's backends, Liger and a cheaper LoRA. They change only the rounding."""
+"""Faster kernels for a language model: attention's backends and Liger. They change only the rounding."""
 
 import inspect
 import re
 import sys
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear
 from torch import nn
 from transformers.integrations import sdpa_attention
 from transformers.integrations.sdpa_attention import use_gqa_in_sdpa
 
-from zlaunch.adapters.methods import ADAPTER, adapter_layers
 from zlaunch.compat import patch
 from zlaunch.compat.versions import install_command
 
@@ -30,11 +29,13 @@ class AttentionKernels:
 
     on_gpu: bool
     has_flash: bool
+    has_cpu_bf16: bool = False  # A plan leaves it out, since torch's kernel keeps more.
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "AttentionKernels":
         on_gpu = device.type == "cuda"
-        return cls(on_gpu, on_gpu and dtype.itemsize == 2 and torch.cuda.get_device_capability(device) >= (8, 0))
+        has_flash = on_gpu and dtype.itemsize == 2 and torch.cuda.get_device_capability(device) >= (8, 0)
+        return cls(on_gpu, has_flash, has_cpu_bf16=not on_gpu and dtype == torch.bfloat16 and _cpu_has_bf16())
 
     def choose(self) -> None:
         """Steers SDPA, for the whole process, away from the kernels that suit text badly."""
@@ -45,20 +46,9 @@ class AttentionKernels:
         patch(sdpa_attention, "use_gqa_in_sdpa", (lambda *_, **__: False) if repeats_keys else use_gqa_in_sdpa)
 
 
-def scale_loras_where_narrow(model: nn.Module) -> None:
-    """Applies each LoRA's scaling to its rank-sized inner values. peft scales the far wider output, in both passes."""
-
-    def forward(layer: Linear, inputs: torch.Tensor, *more: Any, **options: Any) -> torch.Tensor:
-        if layer.disable_adapters or more or options:
-            return Linear.forward(layer, inputs, *more, **options)
-        result = layer.base_layer(inputs)
-        down = layer.lora_A[ADAPTER]
-        inner = down(layer.lora_dropout[ADAPTER](inputs.to(down.weight.dtype)))
-        return (result + layer.lora_B[ADAPTER](inner * layer.scaling[ADAPTER])).to(result.dtype)
-
-    for layer in adapter_layers(model).values():
-        if type(layer) is Linear and not layer.lora_variant and not layer.lora_bias[ADAPTER]:
-            layer.forward = partial(forward, layer)
+@cache
+def _cpu_has_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def missing_packages(model: nn.Module) -> list[str]:

@@ -22,6 +22,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
 from zlaunch.compat.pytorch import varlen_attention
+from zlaunch.tasks.language import cpu_attention
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.split_rows import rope_for_length, with_fillers, with_heads
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
@@ -134,6 +135,7 @@ class RowMasks:
         )
 
 
+@torch.compiler.disable  # A graph would be compiled anew for each list of lengths.
 def _packed_attention(
     stock: Callable[..., Any],
     layer: nn.Module,
@@ -170,6 +172,9 @@ def _attention_by_row(
     is_fused = stock is sdpa_attention_forward
     if is_fused and _fits_varlen_kernel(layer, query, value, rows, options):
         return _varlen_attention(query, key, value, rows, options.get("scaling"))
+    if is_fused and _fits_cpu_kernel(layer, query, rows, options):
+        each = zip(*(states.split(rows.lengths, dim=2) for states in (query, key, value)), strict=True)
+        return torch.cat([cpu_attention.causal_attention(*row, scale=options.get("scaling")) for row in each], dim=1)
 
     def part(queries: slice, keys: slice, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return stock(layer, query, key, value, rows.mask(queries, keys), **options)[0]
@@ -191,13 +196,24 @@ def _fits_varlen_kernel(
     layer: nn.Module, query: torch.Tensor, value: torch.Tensor, rows: RowMasks, options: dict[str, Any]
 ) -> bool:
     """Whether flash attention computes this: causal attention, at most with a sliding window, at a width it takes."""
-    is_causal = rows.is_causal and getattr(layer, "is_causal", True) and options.get("is_causal") is not False
-    is_plain = not options.get("dropout") and options.get("softcap") is None and options.get("position_bias") is None
     # A window that the layer does not call sliding may be of fixed chunks.
     knows_window = not rows.window or max(rows.lengths) <= rows.window or options.get("sliding_window") == rows.window
     width = query.shape[-1]
     takes_width = width == value.shape[-1] and width % 8 == 0 and (width <= 192 or width == 256)  # on sm86 and sm89 too
-    return rows.kernels.has_flash and is_causal and is_plain and knows_window and takes_width
+    return rows.kernels.has_flash and _is_plainly_causal(layer, rows, options) and knows_window and takes_width
+
+
+def _fits_cpu_kernel(layer: nn.Module, query: torch.Tensor, rows: RowMasks, options: dict[str, Any]) -> bool:
+    if not rows.kernels.has_cpu_bf16 or query.dtype != torch.bfloat16:
+        return False
+    sees_whole_rows = not rows.window or max(rows.lengths) <= rows.window
+    return sees_whole_rows and _is_plainly_causal(layer, rows, options) and cpu_attention.pays(query, len(rows.lengths))
+
+
+def _is_plainly_causal(layer: nn.Module, rows: RowMasks, options: dict[str, Any]) -> bool:
+    is_causal = rows.is_causal and getattr(layer, "is_causal", True) and options.get("is_causal") is not False
+    is_plain = not options.get("dropout") and options.get("softcap") is None and options.get("position_bias") is None
+    return is_causal and is_plain
 
 
 def _varlen_attention(
