@@ -35,6 +35,20 @@ def set_attention_implementation(config: Any, name: str) -> None:
     patch(config, "_attn_implementation", name)
 
 
+def checkpoint_function(module: Any) -> Any:
+    """What a module of transformers or diffusers calls with a block and its inputs, to checkpoint it. Or None."""
+    return getattr(module, "_gradient_checkpointing_func", None)
+
+
+def set_checkpoint_function(module: Any, function: Any) -> None:
+    patch(module, "_gradient_checkpointing_func", function)
+
+
+def has_experts_interface(module: Any) -> bool:
+    """Whether these are fused experts that take the tokens, each one's choice of experts, and the weights of those."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
+
+
 def init_weights(model: Any, module: Any) -> None:
     """Initializes one module of a transformers model as the model's class does."""
     model._init_weights(module)

@@ -115,6 +115,11 @@ class _Call:
     earlier: Callable[[], "_Call | None"]
     storages: list[_Storage] = field(default_factory=list)  # those that it was the first to save
 
+    def prefetch(self) -> None:
+        for storage in self.storages:
+            if storage.readers > 0:
+                storage.prefetch()
+
 
 class _Saved(NamedTuple):
     call: _Call
@@ -142,7 +147,6 @@ class _Offloader:
             others = {name: value for name, value in block.keywords.items() if name not in named}
             block = partial(_with_named, partial(block.func, *block.args, **others), list(named))
             args = (*named.values(), *args)
-        # Each saved tensor keeps its hooks alive, so they must not keep the call.
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack):
             return stock(block, *args, **options)
 
@@ -167,14 +171,10 @@ class _Offloader:
 def _unpack(saved: _Saved | torch.Tensor) -> torch.Tensor:
     if isinstance(saved, torch.Tensor):
         return saved
-    for storage in saved.call.storages:
-        if storage.readers:
-            storage.prefetch()
+    saved.call.prefetch()
     tensor = torch.empty(0, dtype=saved.dtype, device=saved.device).set_(saved.storage.read(), *saved.layout)
     if earlier := saved.call.earlier():
-        for storage in earlier.storages:
-            if storage.readers:
-                storage.prefetch()
+        earlier.prefetch()
     return tensor
 
 

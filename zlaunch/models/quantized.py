@@ -152,6 +152,16 @@ def _swap_experts(called: nn.Module, experts: nn.Module, name: str, scheme: Sche
     delattr(experts, name)
     experts.register_buffer(name, None)
     experts.add_module(f"quantized_{name}", quantized)
-    called.register_forward_pre_hook(lambda *_: setattr(experts, name, quantized.dequantized()))
-    called.register_forward_hook(lambda *_: setattr(experts, name, None), always_call=True)
+    # Hooks would not do: a tiled layer's backward pass calls `forward` alone.
+    vars(called)["forward"] = partial(_with_dequantized, experts, name, quantized, called.forward)
     return quantized
+
+
+def _with_dequantized(
+    experts: nn.Module, name: str, quantized: QuantizedWeight, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    setattr(experts, name, quantized.dequantized())
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        setattr(experts, name, None)

@@ -5,6 +5,7 @@ Only layers inside blocks are tiled. Their weights are gathered with the block, 
 tiles.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +26,6 @@ from zlaunch.models.per_token import is_linear, is_per_token
 # A tile has this many times as many tokens as the model is wide. Its activations are then a few times the MLP's
 # weights, and its products far outweigh the reading of those and the summing of their gradients.
 TOKENS_PER_WIDTH = 2
-NO_MLP = "this model's blocks have no MLP that is known to treat each token alone. Remove it."
 
 Forward = Callable[..., torch.Tensor]
 
@@ -38,20 +38,17 @@ class TiledLayer:
     width: int  # of the block's hidden states
     inputs: int = 1  # Experts also get each token's choice of experts, and their weights.
 
-    @property
-    def tile(self) -> int:
-        """The tokens of a tile."""
-        return TOKENS_PER_WIDTH * self.width
-
     def rows_of_a_tile(self, hidden: torch.Tensor) -> int:
         """A norm of each head has several rows for a token."""
-        return max(self.tile, self.tile * self.width // hidden.shape[-1])
+        return TOKENS_PER_WIDTH * self.width * max(1, self.width // hidden.shape[-1])
 
-    def takes(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether this is the kind of call that is known to treat each token alone."""
+    def tiles_in(self, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+        """How many tiles a call fills. It is 0 unless the call is of the kind known to treat each token alone."""
         if kwargs or len(args) != self.inputs or not all(torch.is_tensor(one) and one.ndim >= 2 for one in args):
-            return False
-        return self.inputs == 1 or all(one.ndim == 2 and len(one) == len(args[0]) for one in args)
+            return 0
+        if self.inputs > 1 and any(one.ndim != 2 or len(one) != len(args[0]) for one in args):
+            return 0
+        return math.prod(args[0].shape[:-1]) / self.rows_of_a_tile(args[0])
 
     def trained(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
@@ -72,7 +69,7 @@ def tile(layers: Iterable[TiledLayer]) -> None:
     in_tiles = torch.compiler.disable(_in_tiles)
 
     def forward(layer: TiledLayer, whole: Forward, *args: Any, **kwargs: Any) -> Any:
-        if layer.takes(args, kwargs) and args[0].shape[:-1].numel() > layer.rows_of_a_tile(args[0]):
+        if layer.tiles_in(args, kwargs) > 1:
             return in_tiles(layer, whole, *args)
         return whole(*args, **kwargs)
 

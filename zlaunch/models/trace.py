@@ -5,6 +5,7 @@ kernel gives, and memory that is never touched. All else, such as positions and 
 model's code takes the branches that it would in training.
 """
 
+import math
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,7 @@ from zlaunch.compat.pytorch import (
     tree_map_only,
 )
 from zlaunch.models.component import Component, trains
+from zlaunch.models.tiling import TiledLayer
 
 _MOST_OPERATIONS = 80_000  # a scan that loops over the tokens in Python would take minutes
 _MOST_VALUES = 1 << 27  # of a tensor that must really be computed with
@@ -40,12 +42,22 @@ class Trace:
     checkpointed_at_end: int  # the same, after the last block
     of_weights: int  # further bytes that are made of weights alone, and so are the same for any batch
     of_weights_checkpointed: int
+    offloaded: int  # by which `checkpointed` shrinks when the blocks' inputs are on the host
+    pinned: int  # what they take there
+    tiles: float  # the most that a call of a layer fills; 0 if none can be tiled
 
 
-def trace_memory(work: Callable[[], Any], components: Iterable[Component], dtype: torch.dtype) -> Trace:
+def trace_memory(
+    work: Callable[[], Any],
+    components: Iterable[Component],
+    dtype: torch.dtype,
+    layers: Iterable[TiledLayer] = (),
+    tiled_above: float = math.inf,
+) -> Trace:
     """Traces `work`, a forward pass, with the models in the mode and dtype that they train in. They are left as found.
 
     Each kind of block also runs its backward pass. The gradients of the weights are not counted.
+    A call of one of `layers` is tiled if it fills more than `tiled_above` tiles. One tile counts among `of_weights`.
     """
     components = list(components)
     with ExitStack() as stack:
@@ -56,7 +68,9 @@ def trace_memory(work: Callable[[], Any], components: Iterable[Component], dtype
         counter = _SavedTensorCounter(mode)
         # A block that repeats another is skipped. Those of a whole model may have state, as a video VAE's frame cache.
         for block in {block for component in components if not component.is_whole for block in component.blocks()}:
-            stack.enter_context(counter.watching(block))
+            stack.enter_context(_wrapped(block, partial(counter.run_block, block)))
+        for layer in layers:
+            stack.enter_context(_wrapped(layer.module, partial(counter.run_layer, layer, tiled_above)))
         with torch.autograd.graph.saved_tensors_hooks(counter.keep, lambda _: _), mode:
             work()
     return counter.trace()
@@ -207,6 +221,19 @@ def _as_in_training(component: Component, dtype: torch.dtype) -> Iterator[None]:
             parameter.data = values
 
 
+@contextmanager
+def _wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, `wrapper` gets the module's forward and its arguments."""
+    earlier_patch = vars(module).get("forward")
+    vars(module)["forward"] = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier_patch:
+            vars(module)["forward"] = earlier_patch
+
+
 @dataclass
 class _BlockCall:
     """The bytes that one call of a block takes, and the shapes of what it returned."""
@@ -227,18 +254,10 @@ class _SavedTensorCounter:
         self._known: dict[Any, _BlockCall] = {}
         self._kept = self._kept_inputs = self._peak = self._checkpointed_peak = 0
         self._seen = weakref.WeakSet[torch.UntypedStorage]()
-        self._seen_inputs = weakref.WeakSet[torch.UntypedStorage]()
-
-    @contextmanager
-    def watching(self, block: nn.Module) -> Iterator[None]:
-        earlier_patch = vars(block).get("forward")
-        vars(block)["forward"] = partial(self._run, block, block.forward)
-        try:
-            yield
-        finally:
-            del block.forward
-            if earlier_patch:
-                vars(block)["forward"] = earlier_patch
+        self._seen_inputs = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # the bytes of one block alone
+        self._shared_inputs = self._largest_inputs = self._pinned = self._peak_without_inputs = 0
+        self._tiles = 0.0
+        self._of_a_tile = 0
 
     def keep(self, tensor: torch.Tensor) -> torch.Tensor | None:
         storage = tensor.untyped_storage()
@@ -255,20 +274,48 @@ class _SavedTensorCounter:
         self._note_peak(at_end)
         of_weights = [call.of_weights for call in self._calls]
         # What a block makes of its weights is alive in it, and may get a gradient of its own size.
-        in_one_block = self._between.of_weights + self._mode.of_weights.take_peak()
+        in_one_block = self._between.of_weights + self._mode.of_weights.take_peak() + self._of_a_tile
+        # With offload, the inputs that blocks share stay, and those of the next block are on their way.
+        with_offload = self._peak_without_inputs + self._shared_inputs + self._largest_inputs
         return Trace(
             peak=self._peak,
             checkpointed=self._checkpointed_peak,
             checkpointed_at_end=self._between.kept + self._kept_inputs + at_end,
             of_weights=in_one_block + sum(of_weights),
             of_weights_checkpointed=in_one_block + max(of_weights, default=0),
+            offloaded=max(0, self._checkpointed_peak - with_offload),
+            pinned=self._pinned,
+            tiles=self._tiles,
         )
 
     def _note_peak(self, alive: int) -> None:
         self._peak = max(self._peak, self._between.kept + self._kept + alive)
         self._checkpointed_peak = max(self._checkpointed_peak, self._between.kept + self._kept_inputs + alive)
+        self._peak_without_inputs = max(self._peak_without_inputs, self._between.kept + alive)
 
-    def _run(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_layer(
+        self, layer: TiledLayer, tiled_above: float, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A tiled call keeps only its inputs. What it takes while it runs is counted apart, and scaled to one tile."""
+        tiles = layer.tiles_in(args, kwargs)
+        self._tiles = max(self._tiles, tiles)
+        if tiles <= tiled_above:
+            return forward(*args, **kwargs)
+        if torch.is_grad_enabled():
+            for tensor in args:
+                self.keep(tensor)
+        outside = self._mode.activations, self._call
+        self._mode.activations, self._call = _LiveBytes(), _BlockCall()
+        output = _OutputMeta(self._both_passes(layer.module, forward, args, kwargs).detach())
+        peak = self._mode.activations.take_peak()
+        self._mode.activations, self._call = outside
+        weights = layer.trained() if torch.is_grad_enabled() else []
+        gradients = sum(weight.nbytes + weight.numel() * torch.float32.itemsize for weight in weights)  # and their sums
+        self._of_a_tile = max(self._of_a_tile, math.ceil(peak / tiles) + gradients)
+        anchor = torch.empty(0, requires_grad=bool(weights))
+        return _KeepingInputs.apply(partial(output.as_fake, self._mode), anchor, *args)
+
+    def run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs a block, unless one that is built and called alike has run before."""
         self._note_peak(self._mode.activations.take_peak())
         before = self._mode.activations.alive
@@ -288,11 +335,27 @@ class _SavedTensorCounter:
         self._calls.append(call)
         self._kept += call.kept
         if call.kept:
-            sizes = {tensor.untyped_storage(): tensor.nbytes for tensor in tensors}
-            new = {storage: size for storage, size in sizes.items() if storage not in self._seen_inputs}
-            self._seen_inputs.update(new)
-            self._kept_inputs += sum(new.values())
+            self._keep_inputs(tensors, [*args, *kwargs.values()])
         return outputs
+
+    def _keep_inputs(self, tensors: list[torch.Tensor], arguments: list[Any]) -> None:
+        """Only a tensor that is an argument itself is offloaded, and only until a second block takes it."""
+        sizes = {tensor.untyped_storage(): tensor.nbytes for tensor in tensors}
+        movable = {one.untyped_storage() for one in arguments if isinstance(one, torch.Tensor)}
+        own = 0
+        for storage, size in sizes.items():
+            if storage in self._seen_inputs:
+                self._shared_inputs += self._seen_inputs[storage]
+                self._seen_inputs[storage] = 0
+                continue
+            self._kept_inputs += size
+            self._seen_inputs[storage] = size if storage in movable else 0
+            if storage in movable:
+                own += storage.nbytes()
+            else:
+                self._shared_inputs += size
+        self._pinned += own
+        self._largest_inputs = max(self._largest_inputs, own)
 
     def _both_passes(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         given = [one for one in (*args, *kwargs.values()) if torch.is_tensor(one) and one.is_floating_point()]
@@ -305,6 +368,20 @@ class _SavedTensorCounter:
         if leaves and ends:
             torch.autograd.grad(ends, list(leaves.values()), list(map(torch.empty_like, ends)), allow_unused=True)
         return outputs
+
+
+class _KeepingInputs(torch.autograd.Function):
+    """Stands for a tiled layer."""
+
+    @staticmethod
+    def forward(context: Any, output: Callable[[], torch.Tensor], _anchor: torch.Tensor, *inputs: torch.Tensor) -> Any:
+        context.save_for_backward(*inputs)
+        return output()
+
+    @staticmethod
+    def backward(context: Any, _upstream: torch.Tensor) -> Any:
+        inputs = zip(context.saved_tensors, context.needs_input_grad[2:], strict=True)
+        return None, None, *(torch.empty_like(one) if is_needed else None for one, is_needed in inputs)
 
 
 class _OutputMeta:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -13,6 +13,8 @@ from zlaunch.api import Answer, Batch, Runner, Sample
 from zlaunch.data.batches import Examples, RowIndices
 from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component, trains
+from zlaunch.models.offload import offload_activations
+from zlaunch.models.tiling import tile, tiled_layers
 from zlaunch.models.trace import Trace
 from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
@@ -42,7 +44,8 @@ class Activations:
     recomputed: int = 0  # the part of `checkpointed` that is alive only while a block runs
     offloaded: int = 0  # the part of `checkpointed` that `zero.offload_activations` takes off the device
     pinned: int = 0  # for each unit, the host's memory that it takes instead
-    tiled: "Activations | None" = None  # with `train.tiled_mlp`; None where no MLP can be tiled
+    tiled: "Activations | None" = None  # with `train.tiled_mlp`; see `with_tiles`. None if no row fills a tile
+    tile: int = 0  # the units that fill one
     undivided: float = 0  # the share of them that each rank holds whole under `zero.sequence_parallel`
     queries: float = 0  # for each unit, the queries of one layer's attention, by which a group's exchanges are counted
     attention_layers: int = 0  # those in which a group exchanges
@@ -62,7 +65,18 @@ class Activations:
             fixed=trace.of_weights,
             fixed_checkpointed=trace.of_weights_checkpointed,
             recomputed=(trace.checkpointed - trace.checkpointed_at_end) // units,
+            offloaded=trace.offloaded // units,
+            pinned=math.ceil(trace.pinned / units),
+            tile=math.ceil(units / trace.tiles) if trace.tiles else 0,
         )
+
+    def with_tiles(self, units: float) -> Self:
+        """These with `train.tiled_mlp`, on a rank that runs so many units at once."""
+        if not self.tiled or units <= self.tile:
+            return self
+        names = ("kept", "checkpointed", "fixed", "fixed_checkpointed", "recomputed", "offloaded", "pinned")
+        changes = {name: getattr(self.tiled, name) for name in names}
+        return replace(self, **changes, evaluation=self.tiled.evaluation or self.evaluation)
 
 
 class Stager(Protocol):
@@ -198,6 +212,13 @@ class Task(ABC):
 
     def precompute(self, runner: Runner, progress: Progress) -> None:  # noqa: B027 (optional)
         """Works with the loaded models before step 1."""
+
+    def shrink_activations(self, device: torch.device) -> None:
+        """Turns `train.tiled_mlp` and `zero.offload_activations` on, after `precompute` has chosen its kernels."""
+        if self.spec.train.tiled_mlp is True:
+            tile(tiled_layers(self.components.values()))
+        if self.spec.zero.offload_activations is True and device.type == "cuda":
+            offload_activations(component.module for component in self.components.values())
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:

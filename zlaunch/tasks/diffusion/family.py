@@ -14,8 +14,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from zlaunch.compat.huggingface import checkpoint_function
 from zlaunch.data.images.decode import BUCKET_STEP, CLIP_BUCKET_STEP, Size
 from zlaunch.errors import UsageError
 from zlaunch.export.architecture import Architecture
@@ -378,7 +378,7 @@ def checkpoint_too(denoiser: Any, blocks: Iterable[Any]) -> None:
 
     def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if denoiser.gradient_checkpointing and torch.is_grad_enabled():
-            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+            return checkpoint_function(denoiser)(partial(forward, **kwargs), *args)
         return forward(*args, **kwargs)
 
     for block in blocks:

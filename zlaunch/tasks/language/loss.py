@@ -323,7 +323,8 @@ class LoadBalancing:
         )
         extra = experts * (itemsize + FP32)
         checkpointed = activations.checkpointed and activations.checkpointed + extra
-        return replace(activations, kept=activations.kept + extra, checkpointed=checkpointed)
+        tiled = activations.tiled and self.added_to(activations.tiled, itemsize)
+        return replace(activations, kept=activations.kept + extra, checkpointed=checkpointed, tiled=tiled)
 
     @contextmanager
     def recording(self, batch: Batch) -> Iterator[None]:

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
 from zlaunch.models.component import Component, trains
+from zlaunch.models.tiling import TiledLayer, tiled_layers
 from zlaunch.models.trace import trace_memory
 from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
@@ -47,12 +48,21 @@ def activations(
     kernels = AttentionKernels(on_gpu=device == "cuda", has_flash=device == "cuda" and precision == "bf16")
     losses = TokenLosses(model, 0, packs, LogitTransform() if linear_head(model) else None, kernels)
     attention = attention_implementation(model.config)
+    traced = partial(_traced, losses, component, dtype, image_rows, trial, tiled_layers([component]))
+
+    def both_passes(is_tiled: bool) -> Activations:
+        body = traced(longest, is_tiled)
+        if not model.supports_gradient_checkpointing:
+            body = replace(body, checkpointed=None)
+        if not longest_validation:
+            return body
+        return replace(body, evaluation=traced(longest_validation, is_tiled, with_gradients=False).kept)
+
     try:
         kernels.choose()
-        body = _traced(losses, component, dtype, longest, image_rows, trial)
-        if longest_validation:
-            evaluation = _traced(losses, component, dtype, longest_validation, image_rows, trial, with_gradients=False)
-            body = replace(body, evaluation=evaluation.kept)
+        body = both_passes(is_tiled=False)
+        if 0 < body.tile < longest:
+            body = replace(body, tiled=both_passes(is_tiled=True))
     except Exception as error:  # A model's code can fail in any way without its values, and must still train.
         body = replace(_guessed(model, dtype.itemsize, longest, bool(image_rows)), guessed=type(error).__name__)
         body = replace(body, evaluation=body.checkpointed or 0)
@@ -89,9 +99,11 @@ def _traced(
     losses: TokenLosses,
     component: Component,
     dtype: torch.dtype,
-    longest: int,
     image_rows: ImageRows | None,
     trial: Trial | None,
+    layers: list[TiledLayer],
+    longest: int,
+    is_tiled: bool,
     with_gradients: bool = True,
 ) -> Activations:
     def of_length(length: int, image_rows: ImageRows | None = None) -> Activations:
@@ -101,7 +113,7 @@ def _traced(
         trained = [[at == len(row) - 1 for at in range(len(row))] for row in rows]  # Logits are counted apart.
         with torch.set_grad_enabled(with_gradients):
             work = partial(trial, rows) if trial else partial(losses, rows, trained, CPU, images)
-            trace = trace_memory(work, [component], dtype)
+            trace = trace_memory(work, [component], dtype, layers, length / longest if is_tiled else math.inf)
         return Activations.of(trace, len(rows) * length)
 
     length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)

@@ -5,14 +5,16 @@ so that short prompts draw badly (huggingface/diffusers#12116). Here that mask i
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
 
+from zlaunch.compat.huggingface import checkpoint_function, set_checkpoint_function
 from zlaunch.data.images.decode import Size
 from zlaunch.export.architecture import Architecture
 from zlaunch.models.miniature import T5_WIDTH, WIDTH, Settings, small_transformer
@@ -44,16 +46,15 @@ class Chroma(Family):
 
     def predict(self, model: Any, noisy: Tensor, timesteps: Tensor, given: Conditioning) -> Tensor:
         mask = pad(given.text["prompt_attention_mask"], (0, math.prod(patch_grid(noisy))), value=1)
-        if model.gradient_checkpointing:
-            model.enable_gradient_checkpointing(partial(_checkpoint, model.single_transformer_blocks, mask))
-        return predict_on_patches(
-            model,
-            noisy,
-            timestep=timesteps / 1000,
-            encoder_hidden_states=given.text["prompt_embeds"],
-            txt_ids=noisy.new_zeros(self.length, 3),
-            attention_mask=mask,
-        )
+        with _checkpointing_with(mask, model):
+            return predict_on_patches(
+                model,
+                noisy,
+                timestep=timesteps / 1000,
+                encoder_hidden_states=given.text["prompt_embeds"],
+                txt_ids=noisy.new_zeros(self.length, 3),
+                attention_mask=mask,
+            )
 
     def adapt_denoiser(self, denoiser: Any) -> None:
         for block in (*denoiser.transformer_blocks, *denoiser.single_transformer_blocks):
@@ -73,6 +74,16 @@ def _masking_keys_alone(_attention: Any, args: Any, kwargs: dict[str, Any]) -> t
     return args, kwargs | {"attention_mask": kwargs["attention_mask"][:, :, :1]}
 
 
-def _checkpoint(single_blocks: Any, mask: Tensor, block: torch.nn.Module, *args: Any) -> Any:
+@contextmanager
+def _checkpointing_with(mask: Tensor, model: Any) -> Iterator[None]:
     """Under gradient checkpointing diffusers gives the single blocks no mask, which would train another model."""
-    return checkpoint(block, *((*args[:3], mask) if block in single_blocks else args), use_reentrant=False)
+    stock = checkpoint_function(model)
+
+    def checkpoint(block: torch.nn.Module, *args: Any) -> Any:
+        return stock(block, *((*args[:3], mask) if block in model.single_transformer_blocks else args))
+
+    set_checkpoint_function(model, checkpoint)
+    try:
+        yield
+    finally:
+        set_checkpoint_function(model, stock)
