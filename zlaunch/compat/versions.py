@@ -71,7 +71,7 @@ PRIVATE_NAMES = {
     "diffusers:ConfigMixin": "_use_default_values",
     "diffusers:ModelMixin": (
         "_fix_state_dict_keys_on_load _keep_in_fp32_modules _keys_to_ignore_on_load_unexpected "
-        "_supports_gradient_checkpointing"
+        "_gradient_checkpointing_func _supports_gradient_checkpointing"
     ),
     "diffusers:StableDiffusionPipeline": "_guidance_scale",
     "diffusers.models.transformers.transformer_wan:": "dispatch_attention_fn _parallel_config",
@@ -107,6 +107,8 @@ PRIVATE_NAMES = {
     "transformers:Trainer": "_save",
     "transformers.modeling_utils:": "remove_tied_weights_from_state_dict",
     "transformers.integrations.deepspeed:": "_hf_deepspeed_config_weak_ref",
+    "transformers.integrations.moe:": "_apply_gate is_concatenated",
+    "transformers.modeling_layers:": "_gradient_checkpointing_func",
     "transformers.integrations.sdpa_attention:": "use_gqa_in_sdpa",
     "transformers.core_model_loading:revert_weight_conversion": "_weight_conversions",
 }

@@ -188,6 +188,7 @@ class Loop(Training):
     def _precompute(self) -> None:
         with during(Activity.PRECOMPUTE):
             self._task.precompute(self.engine, self._records)
+        self._task.shrink_activations(self.engine.device)
         self.engine.keep_gathered(self._spec.zero.resident)
 
     def _begin(self, start: int) -> None:
