@@ -1,111 +1,157 @@
-"""zlaunch, its peer and the unpartitioned floor, in turn on the same work: python -m benchmarks.speed DATA.jsonl
+"""Whole commands of zlaunch and its peers, in turn on the same work: python -m benchmarks.speed DATA.jsonl
 
-All run in bf16 with no gradient checkpointing. zlaunch and the floor run under zlaunch's allocator settings. TRL takes
-two micro-batches a step where zlaunch takes one; `--peer-rows 4` gives it one. Caches are cold in the first repeat.
-The benchmark fails unless the mean losses agree within 3%.
-
-A steady step is the mean time between updates, from the third on. Bytes are the whole tensors in rank 0's collectives.
-Peak memory is the largest process's RSS, or on GPUs the worst rank's reserved memory.
+It fails unless the mean losses of the language contenders agree within 3%. docs/measured.md has the method.
 """
 
 import argparse
 import itertools
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.speed.contenders import Contender, measure
+from zlaunch.doctor.contenders import (
+    FASTEST_TRL,
+    TRL,
+    UNSTEADY_STEPS,
+    ZLAUNCH,
+    Contender,
+    Timing,
+    did_the_same_work,
+    measure,
+)
+from zlaunch.errors import ZlaunchError
 
-ZLAUNCH = Contender("zlaunch")
-TRL = Contender("TRL", "trl_peer")
-STRICT = Contender("zlaunch, resident: false", overrides=("zero.resident=false",))
-FLOOR = Contender("floor", "floor", is_tuned=True)
-# The peer comes first.
 CONTENDERS = {
-    "lora": [TRL, ZLAUNCH, STRICT, FLOOR],
-    "full": [TRL, ZLAUNCH, FLOOR],
-    "diffusion": [Contender("diffusers loop", "diffusers_peer"), ZLAUNCH],
+    "trl": TRL,
+    "fastest": FASTEST_TRL,
+    "diffusers": Contender("A diffusers loop", f"{__package__}.diffusers_peer"),
+    "zlaunch": ZLAUNCH,
+    "partitioned": Contender("zlaunch, resident: false", arguments=("zero.resident=false",)),
+    "floor": Contender("The matrix products alone", f"{__package__}.floor", is_tuned=True),
 }
+FLOOR = CONTENDERS["floor"].name
+WORKLOADS = {
+    "lora": ("trl", "fastest", "zlaunch", "partitioned", "floor"),
+    "full": ("trl", "fastest", "zlaunch", "floor"),
+    "diffusion": ("diffusers", "zlaunch"),
+}
+ROOT = Path(__file__).resolve().parents[2]
 SIDE = 256
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, nargs="?", help="JSONL of prompt and completion, as message lists")
-    parser.add_argument("--workloads", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("data", type=Path, nargs="?", help="JSONL of prompt and completion")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--checkout", nargs="+", type=Path, default=[], help="of zlaunch, as a further contender")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if has_bf16() else "fp32")
     parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, or 2 images, for each rank")
-    parser.add_argument("--peer-rows", type=int, choices=[1, 2, 4], default=2, help="that TRL takes at once")
+    parser.add_argument("--peer-rows", type=int, choices=[1, 2, 4], default=2, help="at once, for TRL under ZeRO-3")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--checkpointing", action="store_true")
     given = parser.parse_args()
     if not given.data and given.workloads != ["diffusion"]:
         parser.error("lora and full need data")
-    if given.steps < 3:
-        parser.error("a steady step needs --steps 3 or more")
+    if given.steps <= UNSTEADY_STEPS:
+        parser.error(f"a steady step needs --steps {UNSTEADY_STEPS + 1} or more")
+    for checkout in given.checkout:
+        if not (checkout / "zlaunch/__main__.py").exists():  # Python would quietly take the installed one.
+            parser.error(f"{checkout} is no checkout of zlaunch")
     return given
+
+
+def has_bf16() -> bool:
+    """Without such instructions bf16 is emulated, and that alone would be measured."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(flag.endswith("bf16") for flag in Path("/proc/cpuinfo").read_text().split())
+
+
+def contenders_of(workload: str, given: argparse.Namespace) -> list[Contender]:
+    known = CONTENDERS | {"trl": replace(TRL, arguments=("--rows", str(given.peer_rows)))}
+    chosen = [replace(known[name], checkout=ROOT) for name in WORKLOADS[workload] if name in given.contenders]
+    return chosen + [Contender(f"zlaunch in {path}", checkout=path.resolve()) for path in given.checkout]
 
 
 def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     batch_size = given.ranks * (2 if workload == "diffusion" else 4)
     rows = batch_size * given.steps
-    train = {"batch_size": batch_size, "epochs": 1, "precision": "bf16", "gradient_checkpointing": given.checkpointing}
-    spec = {
-        "train": train | {"learning_rate": 1e-5 if workload == "full" else 2e-4, "schedule": "constant"},
-        "launch": {"processes": given.ranks, "device": "cuda" if torch.cuda.is_available() else "cpu"},
-    } | ({} if workload == "full" else {"lora": {"rank": 16}})
+    train = {
+        "batch_size": batch_size,
+        "epochs": 1,
+        "precision": given.precision,
+        "gradient_checkpointing": given.checkpointing,
+        "learning_rate": 1e-5 if workload == "full" else 2e-4,
+        "schedule": "constant",
+    }
+    launch = {"processes": given.ranks, "device": "cuda" if torch.cuda.is_available() else "cpu"}
+    spec = {"train": train, "launch": launch} | ({} if workload == "full" else {"lora": {"rank": 16}})
     if workload == "diffusion":
         subprocess.run(
             [sys.executable, "-m", f"{__package__}.random_pipeline", scratch, str(rows), str(SIDE)], check=True
         )
         data = {"path": str(scratch / "images"), "resolution": SIDE}
-        return spec | {"task": "diffusion", "model": {"path": str(scratch / "pipeline")}, "data": data}
+        return spec | {"task": "diffusion", "model": str(scratch / "pipeline"), "data": data}
     with given.data.open(encoding="utf-8-sig") as lines:
-        (scratch / "rows.jsonl").write_text("".join(itertools.islice(lines, rows)))
+        (scratch / "rows.jsonl").write_text("".join(itertools.islice(filter(str.strip, lines), rows)))
     data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512, "template": False}
-    return spec | {"task": "sft", "model": {"path": given.model}, "data": data}
+    model = str(Path(given.model).resolve()) if Path(given.model).exists() else given.model
+    return spec | {"task": "sft", "model": model, "data": data}
 
 
-def report(workload: str, runs: dict[str, list[dict[str, float]]]) -> None:
-    medians = {
-        name: {key: statistics.median(run[key] for run in repeats) for key in repeats[0]}
-        for name, repeats in runs.items()
-    }
-    (peer_name, peer), *others = medians.items()
-    print(f"\n| {workload} | {' | '.join(peer)} |\n{'|---' * (len(peer) + 1)}|")
-    for name, figures in medians.items():
-        print(f"| {name} | {' | '.join(f'{value:.4g}' for value in figures.values())} |")
-    print()
-    for name, median in others:
-        whole, step, peak = (peer[key] / median[key] for key in ("whole (s)", "steady step (s)", "peak (GB)"))
-        line = f"{name}: {whole:.2f}x as fast as {peer_name} in all, {step:.2f}x a step, in {1 / peak:.2f}x its memory"
-        if FLOOR.name in medians and name != FLOOR.name:
-            line += f"; step {median['steady step (s)'] / medians[FLOOR.name]['steady step (s)']:.2f}x the floor's"
-        print(line, flush=True)
+def row(name: str, timing: Timing) -> str:
+    whole, outside, first, steady = (f"{seconds:.3g} s" for seconds in timing[:4])
+    if name == FLOOR:
+        return f"| {name} | | | | {steady} | | |"
+    rest = f"{timing.peak_bytes / 1e9:.2f} GB | {timing.mean_loss:.4f}"
+    return f"| {name} | {whole} | {outside} | {first} | {steady} | {rest} |"
+
+
+def report(title: str, medians: dict[str, Timing]) -> None:
+    print(f"\n| {title} | Whole command | Outside the steps | First step | Steady step | Peak memory | Mean loss |")
+    print("|---" + "|--:" * 6 + "|", *itertools.starmap(row, medians.items()), "", sep="\n")
+    if not (ours := medians.get(ZLAUNCH.name)):
+        return
+    for name, theirs in medians.items():
+        if name == FLOOR:
+            print(f"The matrix products are {theirs.steady_step / ours.steady_step:.2f} of zlaunch's steady step.")
+        elif name != ZLAUNCH.name:
+            speeds = f"{theirs.whole / ours.whole:.2f}x in all and {theirs.steady_step / ours.steady_step:.2f}x a step"
+            outside = f"{ours.outside / theirs.outside:.2f}x its time outside the steps"
+            memory = f"{ours.peak_bytes / theirs.peak_bytes:.2f}x its memory"
+            print(f"Against {name}, zlaunch's speed is {speeds}, with {outside} and {memory}.")
 
 
 def main() -> None:
     given = arguments()
-    os.environ["BENCHMARK_PEER_ROWS"] = str(given.peer_rows)
     for workload in given.workloads:
+        if not (contenders := contenders_of(workload, given)):
+            continue
+        runs: dict[str, list[Timing]] = {contender.name: [] for contender in contenders}
         with tempfile.TemporaryDirectory() as scratch:
             spec = spec_of(workload, given, Path(scratch))
-            runs: dict[str, list[dict[str, float]]] = {contender.name: [] for contender in CONTENDERS[workload]}
-            for contender in CONTENDERS[workload] * given.repeats:
-                runs[contender.name].append(figures := measure(contender, spec, Path(scratch, "run")))
-                print(workload, contender.name, {key: round(v, 3) for key, v in figures.items()}, file=sys.stderr)
-        report(workload, runs)
-        losses = [run["mean loss"] for repeats in runs.values() for run in repeats]
-        if workload != "diffusion" and max(losses) > 1.03 * min(losses):  # the diffusers loop draws other noise
+            for contender in contenders * given.repeats:
+                runs[contender.name].append(timing := measure(contender, spec, Path(scratch, "run")))
+                print(row(contender.name, timing), file=sys.stderr)
+        medians = {name: Timing(*map(statistics.median, zip(*found, strict=True))) for name, found in runs.items()}
+        report(f"{workload}, {given.precision}", medians)
+        trained = [timing for name, repeats in runs.items() if name != FLOOR for timing in repeats]
+        is_comparable = workload != "diffusion"  # The diffusers loop draws other noise.
+        if is_comparable and not all(did_the_same_work(*pair) for pair in itertools.combinations(trained, 2)):
             raise SystemExit("The losses differ, so the contenders did not do the same work.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ZlaunchError as error:
+        raise SystemExit(str(error)) from None

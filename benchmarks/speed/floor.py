@@ -1,71 +1,90 @@
-"""The floor: zlaunch's own arithmetic in a bare loop. There is no DeepSpeed, and nothing is partitioned or saved."""
+"""The floor: the products with a model's weights that no step can avoid, and nothing else. torchrun starts it.
+
+Each rank takes an equal share of a step's tokens through every linear layer and its LoRA, forward and backward, and the
+trained tokens through the head. Results go into buffers that exist already. A step counts at its best of three.
+"""
 
 import json
+import math
 import os
 import sys
+import time
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import yaml
-from peft import LoraConfig, get_peft_model
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from zlaunch.adapters.fused import fuse_loras
-from zlaunch.data.batches import balance_by_tokens, batches
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import parse
+from zlaunch.doctor.peers import DTYPES, StepLog
 from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks.language import kernels
-from zlaunch.tasks.language.loss import TokenLosses
-from zlaunch.tasks.language.norms import fuse_norms
+
+TRIES = 3
 
 spec = yaml.safe_load(Path(sys.argv[1]).read_text())
-train = spec["train"]
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
-dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+lora = spec.get("lora")
+on_gpus = spec["launch"]["device"] == "cuda"
+dist.init_process_group("gloo")
+if on_gpus:
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+like = {"device": spec["launch"]["device"], "dtype": DTYPES[spec["train"]["precision"]]}
 
-tokenizer = AutoTokenizer.from_pretrained(spec["model"]["path"])
+
+def weight(outputs: int, inputs: int, trains: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    values = torch.randn(outputs, inputs, **like)
+    return values, torch.zeros_like(values) if trains else None
+
+
+def seconds_of(weights: list[tuple[torch.Tensor, torch.Tensor | None]], tokens: int) -> float:
+    widths = {width for values, _ in weights for width in values.shape}
+    states = {width: torch.randn(tokens, width, **like) for width in widths}
+    results = {width: torch.zeros(tokens, width, **like) for width in widths}
+    times = []
+    for _ in range(TRIES):
+        wait_for_device()
+        dist.barrier()  # The ranks share caches and memory, so they must work at once.
+        started = time.perf_counter()
+        for values, _ in weights:
+            outputs, inputs = values.shape
+            torch.mm(states[inputs], values.T, out=results[outputs])
+        for values, gradient in reversed(weights):
+            outputs, inputs = values.shape
+            torch.mm(states[outputs], values, out=results[inputs])
+            if gradient is not None:
+                torch.mm(states[outputs].T, states[inputs], out=gradient)
+        wait_for_device()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def wait_for_device() -> None:
+    if on_gpus:
+        torch.cuda.synchronize()
+
+
+with torch.device("meta"):
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(spec["model"]))
+head = [weight(*model.get_output_embeddings().weight.shape, trains=not lora)]
+body = []
+for layer in model.get_decoder().modules():
+    if isinstance(layer, torch.nn.Linear):
+        outputs, inputs = layer.weight.shape
+        body.append(weight(outputs, inputs, trains=not lora))
+        if lora:
+            body += [weight(lora["rank"], inputs, trains=True), weight(outputs, lora["rank"], trains=True)]
+
+tokenizer = AutoTokenizer.from_pretrained(spec["model"])
 encoder = RowEncoder(tokenizer, spec["data"]["max_length"], data=DataSpec(template=spec["data"]["template"]))
-lines = Path(spec["data"]["path"]).read_text().splitlines()
-encoded = [sequence for line in lines for sequence in encoder(parse(json.loads(line))).sequences]
-tokens = [sequence.tokens.tolist() for sequence in encoded]
-trained = [list(map(bool, sequence.trained)) for sequence in encoded]
-sizes = np.array([len(row) for row in tokens])
+with Path(spec["data"]["path"]).open() as lines:
+    sequences = [sequence for line in lines for sequence in encoder(parse(json.loads(line))).sequences]
 
-model = AutoModelForCausalLM.from_pretrained(spec["model"]["path"], dtype=torch.bfloat16).to(device).train()
-if lora := spec.get("lora"):
-    torch.manual_seed(0)
-    config = LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear")
-    get_peft_model(model, config, autocast_adapter_dtype=False)
-    fuse_loras(model)
-fuse_norms(model)
-if not kernels.liger_obstacle(model, device.type):
-    kernels.use_liger(model)
-if train["gradient_checkpointing"]:
-    model.activation_checkpointing_enable()
-token_losses = TokenLosses(model, tokenizer.eos_token_id, packs=True)
-with torch.no_grad():
-    token_losses.observe_head(device)
-parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-master = parameters_to_vector(parameters).detach().float()
-optimizer = torch.optim.AdamW([master], train["learning_rate"], weight_decay=0, fused=True)
-
-metrics = []
-for rows in batches(np.arange(len(tokens)), train["batch_size"]):
-    ((share, _),) = balance_by_tokens(rows, sizes, dist.get_world_size(), len(rows), sys.maxsize)[dist.get_rank()]
-    losses = token_losses([tokens[row] for row in share], [trained[row] for row in share], device)
-    loss = losses.sum() / sum(sum(trained[row]) for row in rows)
-    gradient = parameters_to_vector(torch.autograd.grad(loss, parameters))
-    dist.all_reduce(gradient)
-    dist.all_reduce(loss := loss.detach())
-    master.grad = gradient.float()
-    torch.nn.utils.clip_grad_norm_(master, 1.0)
-    optimizer.step()
-    vector_to_parameters(master.bfloat16(), parameters)
-    metrics.append(json.dumps({"loss": loss.item()}) + "\n")
-if dist.get_rank() == 0:
-    Path(spec["output"], "metrics.jsonl").write_text("".join(metrics))
+log = StepLog(spec["output"])
+batch_size = spec["train"]["batch_size"]
+for start in range(0, len(sequences), batch_size):
+    rows = sequences[start : start + batch_size]
+    tokens = math.ceil(sum(len(row.tokens) for row in rows) / dist.get_world_size())
+    trained = math.ceil(sum(sum(map(bool, row.trained)) for row in rows) / dist.get_world_size())
+    log.write(seconds=seconds_of(body, tokens) + seconds_of(head, trained))
 dist.destroy_process_group()

@@ -14,13 +14,24 @@ import torch
 from pydantic import TypeAdapter
 from safetensors.torch import load_file
 
+from zlaunch.doctor import host_time, long_rows
+from zlaunch.doctor.against_trl import whole_commands
 from zlaunch.doctor.hardware import run_check
-from zlaunch.doctor.jobs import CHECKPOINT_STEP, WARM_UP_STEPS, Job, exact_job, measured_jobs, usual_job
+from zlaunch.doctor.jobs import (
+    CHECKPOINT_STEP,
+    WARM_UP_STEPS,
+    Job,
+    exact_job,
+    host_time_jobs,
+    long_row_jobs,
+    measured_jobs,
+    usual_job,
+)
 from zlaunch.doctor.kernels import KERNELS, relative_error
 from zlaunch.doctor.rank import PLAIN_LOOP, Probe, Usage, started_file
 from zlaunch.doctor.results import CheckResult, Figure, crashed, judged
 from zlaunch.doctor.stock import ADAPTER_FILE, MODEL_FILE, Metrics, write_job
-from zlaunch.doctor.training import LIMITS, Trained, train, worst_error
+from zlaunch.doctor.training import LIMITS, WRONG_RESULTS, Trained, train, worst_error
 from zlaunch.errors import ZlaunchError
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
@@ -33,7 +44,6 @@ from zlaunch.ui.text import plural
 WORKSPACES = 128 << 20  # cuBLAS takes its workspaces from torch's allocator, where they look like tensors.
 SLOW = 1.5  # times the plain loop's step
 
-WRONG_RESULTS = "Results on this machine can't be trusted. Start with any kernel that failed, and share the report."
 _ONE_PROCESS_ONLY = re.compile("busy or unavailable")  # CUDA's words, in exclusive mode
 _JOB_FIX = "Real jobs would probably fail in the same way."
 
@@ -75,6 +85,19 @@ class FullCheck:
             shutil.rmtree(job.folder, ignore_errors=True)  # The next job's export needs the room.
         if not self._machine.gpus:
             yield CheckResult("Offload", "it needs a GPU", "skip")
+        yield from self._ratios()
+
+    def _ratios(self) -> Iterator[CheckResult]:
+        """Those of docs/measured.md, on this machine."""
+        lora = self._measured[0]
+        if self._machine.gpus and lora.ranks > 1:
+            whole, split = long_row_jobs(lora, long_rows.length_for(lora))
+            yield from self._checked("Long row", whole, partial(self._long_row, whole, split))
+        else:
+            yield CheckResult("Long row", "measuring what a split row saves needs several GPUs", "skip")
+        for job in host_time_jobs(self._usual, host_time.STEPS):
+            yield from self._checked("Host time", job, partial(self._host_time, job))
+        yield from self._checked("Command", lora, partial(whole_commands, lora, self._progress))
 
     def _probes(self) -> Iterator[CheckResult]:
         """Checks the kernels and runs the plain loops, in one launch."""
@@ -107,7 +130,7 @@ class FullCheck:
         except _NoReference as missing:
             yield CheckResult(topic, f"{job}: it ran, and {missing}", "skip")
         except Exception as error:
-            if job.shares_a_gpu and _ONE_PROCESS_ONLY.search(str(error)):
+            if (job.shares_a_gpu or job.work == "turns") and _ONE_PROCESS_ONLY.search(str(error)):
                 yield CheckResult(topic, "the GPU is in exclusive mode, and takes only one process", "skip")
             else:
                 yield crashed(topic, f"{job} failed", error, _JOB_FIX, job.run)
@@ -140,6 +163,18 @@ class FullCheck:
         yield first_steps(job, plain)
         if not job.offload:
             yield speed(job, plain)
+
+    def _long_row(self, whole: Job, split: Job) -> Iterator[CheckResult]:
+        self._train(whole)
+        yield from self._checked("Long row", split, partial(self._split_row, whole, split))
+
+    def _split_row(self, whole: Job, split: Job) -> Iterator[CheckResult]:
+        self._train(split)
+        yield long_rows.long_row(whole, split)
+
+    def _host_time(self, job: Job) -> Iterator[CheckResult]:
+        self._train(job, "Taking turns with the plain loop")
+        yield host_time.host_time(job)
 
     def _plain_metrics(self, job: Job) -> Metrics:
         if job not in self._plain:

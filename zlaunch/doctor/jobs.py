@@ -84,7 +84,7 @@ class Job:
     is_measured: bool = False  # for its memory and speed; the weights of any other job are compared
     shares_a_gpu: bool = False
     is_killed: bool = False
-    takes_turns: bool = False  # with its plain loop, step by step
+    work: Literal["train", "turns", "activations"] = "train"  # of its ranks, in rank.py
     flux: bool = False  # in place of the Llama, with the same width and length of text
     keys: tuple[tuple[str, Any], ...] = ()  # further ones for the spec, such as ("train.compile", True)
 
@@ -103,9 +103,6 @@ class Job:
 
     def usage_file(self, rank: int) -> Path:
         return self.folder / f"usage-{rank}.json"
-
-    def turns_file(self, rank: int) -> Path:
-        return self.folder / f"turns-{rank}.json"
 
     @property
     def data_file(self) -> Path:
@@ -238,12 +235,36 @@ def host_time_jobs(usual: Job, steps: int) -> list[Job]:
             lora=lora,
             resident="auto",
             is_measured=True,
-            takes_turns=True,
+            work="turns",
             **settings,
         )
 
     shared = [thin("lora"), thin("partitioned", keys=(("zero.resident", False),))] if usual.ranks > 1 else []
     return [thin("one-rank", ranks=1), *shared, thin("full", lora=False), thin("flux", flux=True)]
+
+
+def long_row_jobs(lora: Job, length: int) -> tuple[Job, Job]:
+    """A LoRA with gradient checkpointing on one long row a step: on one rank, and split over all."""
+
+    def split(ranks: int) -> Job:
+        return replace(
+            lora,
+            name=f"long-row-{ranks}",
+            ranks=ranks,
+            shape=lora.shape._replace(length=length),
+            batch_size=1,
+            micro_batch_size=1,
+            steps=WARM_UP_STEPS,
+            work="activations",
+            keys=(
+                ("zero.sequence_parallel", ranks),
+                ("zero.offload_activations", False),
+                ("train.tiled_mlp", False),
+                ("train.gradient_checkpointing", True),
+            ),
+        )
+
+    return split(1), split(lora.ranks)
 
 
 def _largest(machine: "Machine", ranks: int, free_disk: int, lora: bool, offload: bool) -> tuple[Shape, int]:

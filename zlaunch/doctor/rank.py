@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from zlaunch.doctor.jobs import CHECKPOINT_STEP, TIMEOUT_SECONDS, Job
-from zlaunch.doctor.turns import taking_turns
+from zlaunch.doctor.turns import after_each_step, taking_turns
 from zlaunch.errors import ZlaunchError
 from zlaunch.files import write_json
 from zlaunch.host import freezing_gc
@@ -65,7 +65,8 @@ def started_file(run: RunFolder) -> Path:
 
 def main(run: RunFolder) -> None:
     orders = json.loads(orders_file(run).read_bytes())
-    work: Any = {"all_reduce": _all_reduce, "probe": _probe, "train": _train, "turns": _turns}[orders.pop("work")]
+    works = {"all_reduce": _all_reduce, "probe": _probe, "train": _train, "turns": _turns, "activations": _activations}
+    work: Any = works[orders.pop("work")]
     # NCCL can hang before its watchdog starts. It spins then, so the launcher never sees an idle rank.
     seconds = ALL_REDUCE_SECONDS + 60 if work is _all_reduce else LONGEST_LAUNCH_SECONDS
     faulthandler.dump_traceback_later(seconds, exit=True)
@@ -181,7 +182,25 @@ def _turns(run: RunFolder, rank: int, job_json: Any) -> None:
     job = TypeAdapter(Job).validate_python(job_json)
     with taking_turns(job, rank) as turns:
         training_rank.main(run)
-    write_json(job.turns_file(rank), turns)
+    write_json(job.usage_file(rank), turns)
+
+
+def _activations(run: RunFolder, rank: int, job_json: Any) -> None:
+    """Runs the rank of `zlaunch train`, and measures what its steps take beyond what it holds between them."""
+    with freezing_gc():
+        import torch
+
+    rises = []
+
+    def measure() -> None:
+        rises.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+        torch.cuda.reset_peak_memory_stats()
+
+    with after_each_step(measure):
+        training_rank.main(run)
+    write_json(
+        TypeAdapter(Job).validate_python(job_json).usage_file(rank), max(rises[1:])
+    )  # The first has the loading.
 
 
 if __name__ == "__main__":

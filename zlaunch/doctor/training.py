@@ -31,6 +31,7 @@ class Limits(NamedTuple):
 
 # A GPU's kernels add in no fixed order, and Adam magnifies that in the smallest gradients.
 LIMITS = {"fp32": Limits(1e-4, 1e-3, 1e-2), "fp16": Limits(2e-3, 1e-2, 2e-2), "bf16": Limits(1e-2, 5e-2, 1e-1)}
+WRONG_RESULTS = "Results on this machine can't be trusted. Start with any kernel that failed, and share the report."
 
 
 class Trained(NamedTuple):
@@ -50,8 +51,9 @@ def train(job: Job, module: str = RANK_MODULE) -> Plan:
     machine = Machine.detect()
     if job.shares_a_gpu:
         machine = replace(machine, gpus=job.ranks, gpu_memory=machine.gpu_free[0] // job.ranks)
-    orders: dict[str, Any] = {"work": "turns"} if job.takes_turns else {"work": "train", "gpu_free": machine.gpu_free}
-    orders["job_json"] = TypeAdapter(Job).dump_python(job, mode="json")
+    orders: dict[str, Any] = {"work": job.work, "job_json": TypeAdapter(Job).dump_python(job, mode="json")}
+    if job.work == "train":
+        orders["gpu_free"] = machine.gpu_free
 
     def launch(_module: str, run: RunFolder, device: str, ranks: int, _log: Progress) -> None:
         run_check(run, device, ranks, orders, module)

@@ -6,10 +6,11 @@ The plain loop has a process of its own, since DeepSpeed replaces functions of t
 import importlib
 import multiprocessing
 import os
+import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,9 +25,20 @@ METERS: dict[str, Callable[[], float]] = {"seconds": time.perf_counter, "cpu_sec
 Turns = dict[str, list[dict[str, float]]]  # for "zlaunch" and "plain", what the meters gained in each step
 
 
+def after_each_step(act: Callable[[], None]) -> AbstractContextManager[object]:
+    """Inside, zlaunch's loop calls `act` once a step on every rank, after a line of metrics."""
+    write_line = RunRecords.metrics
+
+    def write_line_and_act(records: RunRecords, line: dict[str, Any]) -> None:
+        write_line(records, line)
+        act()
+
+    return patch.object(RunRecords, "metrics", write_line_and_act)
+
+
 @contextmanager
 def taking_turns(job: Job, rank: int) -> Iterator[Turns]:
-    """Inside, the plain loop takes a step after each line of zlaunch's metrics. All other time is zlaunch's."""
+    """Inside, the plain loop takes a step after each of zlaunch's. All other time is zlaunch's."""
     if job.device == "cpu":  # Both can then share these imports. On a GPU they may start CUDA, which no fork survives.
         with freezing_gc():
             importlib.import_module("zlaunch.doctor.stock")
@@ -35,19 +47,17 @@ def taking_turns(job: Job, rank: int) -> Iterator[Turns]:
     plain.start()
     theirs.close()
     turns: Turns = {"zlaunch": [], "plain": []}
-    write_line = RunRecords.metrics
     started = _read()
 
-    def write_line_and_wait(records: RunRecords, line: dict[str, Any]) -> None:
+    def hand_over() -> None:
         nonlocal started
-        write_line(records, line)
         _wait_for_device(job)
         turns["zlaunch"].append(_since(started))
         turns["plain"].append(_plain_step(ours))
         started = _read()
 
     try:
-        with patch.object(RunRecords, "metrics", write_line_and_wait):
+        with after_each_step(hand_over):
             yield turns
     finally:
         plain.kill()
@@ -91,8 +101,7 @@ def _serve(job: Job, rank: int, connection: Connection, parent: int) -> None:
     except Exception as error:
         traceback.print_exc()
         connection.send(f"{type(error).__name__}: {in_one_line(error)}")
-        while True:  # The rank must be able to ask before it reads the answer.
-            connection.recv()
+        signal.pause()  # until the rank, which asks before it reads, has ended this process
 
 
 def _wait_for_device(job: Job) -> None:
