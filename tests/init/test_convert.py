@@ -257,8 +257,26 @@ def test_accelerate_fills_the_jsons_autos_and_loses_to_its_values():
 
 
 def test_gpus_that_share_rows_do_not_multiply_the_batch():
-    sharing = ACCELERATE | {"parallelism_config": {"parallelism_config_sp_size": 2}}
-    assert "train.batch_size" not in converted(save(accelerate=sharing))[0]
+    def with_sizes(**sizes):
+        config = {f"parallelism_config_{name}": value for name, value in sizes.items()}
+        accelerate = ACCELERATE | {"num_processes": 8, "parallelism_config": config}
+        return converted(save(zero() | {MICRO: 3, PASSES: 5}, accelerate))
+
+    keys, text = with_sizes(sp_size=4, cp_size=1, sp_backend="deepspeed", sp_seq_length_is_variable=True)
+    assert (keys["zero.sequence_parallel"], keys["train.batch_size"]) == (4, 3 * 5 * 2)
+    assert "parallelism_config" not in text.partition("Not carried over")[2]
+    assert with_sizes(cp_size=2)[0]["train.batch_size"] == 3 * 5 * 4
+    assert "train.batch_size" not in with_sizes(tp_size=2)[0]
+
+
+def test_deepspeeds_own_keys_for_long_rows_and_compiling_come_over():
+    more = {"sequence_parallel_size": 2, "activation_checkpointing": {"cpu_checkpointing": True}}
+    accelerate = ACCELERATE | {"num_processes": 6, "dynamo_config": {"dynamo_backend": "INDUCTOR"}}
+    keys, _ = converted(save(zero() | {MICRO: 1} | more, accelerate))
+
+    assert (keys["zero.sequence_parallel"], keys["train.batch_size"]) == (2, 3)
+    assert keys["zero.offload_activations"] is keys["train.compile"] is True
+    assert "train.compile" not in converted(save(accelerate=ACCELERATE | {"dynamo_backend": "NO"}))[0]
 
 
 def test_the_json_is_found_from_the_working_directory_or_beside_the_config():

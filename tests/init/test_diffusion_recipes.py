@@ -218,8 +218,9 @@ def short(text):
             "SimpleTuner",
             "--model_family: flux2, model_flavour: dev, flux_guidance_value: 4, tokenizer_max_length: 77, "
             "pretrained_vae_model_name_or_path: madebyollin/sdxl-vae-fp16-fix, validation_prompt: a, "
-            "num_processes: 8, num_machines: 1, context_parallel_size: 4",
-            "train.guidance: 1, data.max_length: null, model.parts.vae: null, eval.negative: null, train.batch_size: 8",
+            "num_processes: 8, num_machines: 1, context_parallel_size: 4, dynamo_backend: inductor",
+            "train.guidance: 1, data.max_length: null, model.parts.vae: null, eval.negative: null, "
+            "train.batch_size: 8, zero.sequence_parallel: 4, train.compile: true",
         ),
         ("SimpleTuner", "--model_family: sd3, tokenizer_max_length: 512", "data.max_length: 154"),
         ("SimpleTuner", "--model_family: auraflow, model_flavour: pony", "data.max_length: 768"),

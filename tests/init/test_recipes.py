@@ -153,7 +153,17 @@ QLORA = "adapter: qlora, load_in_4bit: true, lora_r: 4, lora_alpha: 8"
             AXOLOTL,
             "sample_packing: true, sequence_len: 100, micro_batch_size: 2, gradient_accumulation_steps: 3, "
             "dp_shard_size: 5, context_parallel_size: 2",
-            "train.batch_tokens: 3000, train.batch_size: null",
+            "train.batch_tokens: 3000, train.batch_size: null, zero.sequence_parallel: 2",
+        ),
+        (
+            AXOLOTL,
+            "tiled_mlp: true, activation_offloading: legacy, torch_compile: true, torch_compile_mode: max-autotune",
+            "train.tiled_mlp: true, zero.offload_activations: true, train.compile: true",
+        ),
+        (
+            AXOLOTL,
+            "context_parallel_size: 1, tiled_mlp: false, gradient_checkpointing: offload, torch_compile: auto",
+            "zero.sequence_parallel: null, train.tiled_mlp: null, zero.offload_activations: true, train.compile: null",
         ),
         (AXOLOTL, "batch_size: 12, micro_batch_size: 4", "train.batch_size: 12"),
         (

@@ -43,6 +43,10 @@ NEEDLESS = {
     "zlaunch uses torch's own optimizers.": (
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer optimizer.params.torch_adam"
     ),
+    "zlaunch has one way to split rows, and its result is that of whole rows.": (
+        "parallelism_config.*_[cs]p_[!s]* parallelism_config.*_sp_seq_length* *seq_parallel_*"
+    ),
+    "zlaunch compiles a model's repeated blocks, with settings of its own.": "dynamo_* compile.*",
     "It is a remark.": "_comment* comment",
     "zlaunch starts the ranks itself, through torch's rendezvous.": "rdzv_backend same_network",
     "It is for notebooks and TPUs.": "main_training_function downcast_bf16 tpu_* commands command_file",
@@ -58,10 +62,9 @@ DROPPED = {
         "activation_checkpointing.*"
     ),
     "zlaunch has neither ZeRO++ nor MiCS.": "*.zero_hpz_* *.zero_quantized_* *.mics_*",
-    "zlaunch has no tensor, pipeline, sequence or context parallelism.": (
-        "parallelism_config.* megatron_lm_config.* tensor_parallel.* pipeline.* sequence_parallel* *seq_parallel_*"
+    "zlaunch has no tensor or pipeline parallelism. It splits rows by `zero.sequence_parallel`.": (
+        "parallelism_config.* megatron_lm_config.* tensor_parallel.* pipeline.* sequence_parallel*"
     ),
-    "zlaunch does not compile models.": "dynamo_* compile.*",
     "zlaunch has no fp8.": "fp8_config.*",
     "Set `train.precision`. Gradients always accumulate in fp32.": "amp.* torch_autocast.* data_types.* fp16.* bf16.*",
     "Choose GPUs with CUDA_VISIBLE_DEVICES.": "gpu_ids *.deepspeed_*clusion_filter",
@@ -87,7 +90,10 @@ IDLE = {
     "none": "*nvme_path",
     "fp32": "data_types.grad_accum_dtype",
     "0": "fp16.loss_scale",
-    "1": "*.zero_hpz_partition_size parallelism_config.*_size gradient_predivide_factor *.offload_optimizer.ratio",
+    "1": (
+        "*.zero_hpz_partition_size parallelism_config.*_size sequence_parallel_size gradient_predivide_factor "
+        "*.offload_optimizer.ratio"
+    ),
 }
 
 
@@ -104,6 +110,7 @@ def convert_accelerate_or_deepspeed(given: Source) -> Ledger | None:
         return None
     _set_aside_unused_sections(ledger)
     ranks = _machines(ledger)
+    from_deepspeed.convert_speed(ledger)
     from_deepspeed.convert_batch(ledger, given.gpus or ranks)
     from_deepspeed.convert_optimizer(ledger)
     from_deepspeed.convert_precision(ledger)

@@ -6,8 +6,10 @@ Each may stand in a DeepSpeed JSON, or in the accelerate config that names it.
 from zlaunch.init.ledger import Config, Ledger, Outcome, Setting, first_given
 from zlaunch.spec.schema import ZeroOptimizationSpec
 
-# With any of these, several GPUs work on the same rows.
-SHARING_ROWS = [f"parallelism_config.parallelism_config_{kind}_size" for kind in ("tp", "cp", "sp")]
+PARALLEL_SIZE = "parallelism_config.parallelism_config_{}_size"
+GROUPS_MUST_DIVIDE = (
+    "`zero.sequence_parallel` must divide the number of GPUs. Without it, zlaunch splits rows only as far as they need."
+)
 
 OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "fusedadam": "adamw", "cpuadam": "adamw", "sgd": "sgd"}
 COMPRESSING = ("onebitadam", "zerooneadam")
@@ -45,6 +47,20 @@ class DeepSpeedLedger(Ledger):
         self.deepspeed = deepspeed
 
 
+def convert_speed(ledger: DeepSpeedLedger) -> None:
+    """Converts the settings for long rows, and compiling. One that is off is left to `auto`."""
+    accelerate, deepspeed = ledger.accelerate, ledger.deepspeed
+    sizes = [accelerate[PARALLEL_SIZE.format(kind)] for kind in ("sp", "cp")] + [deepspeed["sequence_parallel_size"]]
+    if sizes := [size for size in sizes if (size.count or 1) > 1]:
+        ledger.carry(first_given(*sizes), "zero.sequence_parallel")
+        ledger.notes.append(GROUPS_MUST_DIVIDE)
+    if (offload := deepspeed["activation_checkpointing.cpu_checkpointing"]).is_on:
+        ledger.put("zero.offload_activations", True, offload)
+    backends = (accelerate["dynamo_config.dynamo_backend"], accelerate["dynamo_backend"])
+    if switches := [switch for switch in (*backends, deepspeed["compile.deepcompile"]) if switch.is_on]:
+        ledger.put("train.compile", True, *switches)
+
+
 def convert_batch(ledger: DeepSpeedLedger, ranks: int | None) -> None:
     """Turns DeepSpeed's three batch numbers into the global `train.batch_size` and its cap for one GPU."""
     total = ledger.deepspeed["train_batch_size"]
@@ -56,11 +72,14 @@ def convert_batch(ledger: DeepSpeedLedger, ranks: int | None) -> None:
     for setting in (total, micro, accumulation):
         if setting.value is not None and not setting.count:
             setting.settle(Outcome.DROPPED, "It is not a whole number above 0.")
-    if any((ledger.accelerate[key].count or 1) > 1 for key in SHARING_ROWS):
-        ranks = None
+    sharing = ledger.values.get("zero", {}).get("sequence_parallel", 1)
+    splits_tensors = (ledger.accelerate[PARALLEL_SIZE.format("tp")].count or 1) > 1
+    ranks = ranks // sharing if ranks and ranks % sharing == 0 and not splits_tensors else None
     # Left out, it is 1, unless the other two decide it.
     passes = 1 if accumulation.is_unset else accumulation.count
     factors = {"rows on a GPU": micro.count, "accumulation steps": passes, "GPUs": ranks}
+    if sharing > 1:
+        factors = {"rows of a group": micro.count, "accumulation steps": passes, "groups of GPUs": ranks}
     formula = " x ".join(f"{name} ({count})" if count else name for name, count in factors.items())
     product = micro.count * passes * ranks if micro.count and passes and ranks else None
 

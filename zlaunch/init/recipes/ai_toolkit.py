@@ -108,6 +108,7 @@ DEFAULTS = {
     "sample.sample_steps": 20,
 }
 SPELLINGS = {
+    "torch_compile": "model.compile",
     "network.linear": "network.rank network.linear",
     "network.linear_alpha": "network.linear_alpha network.alpha",
     "push_to_hub": "save.push_to_hub",
@@ -492,7 +493,7 @@ AI_TOOLKIT = Dialect(
     _processes,
     SPELLINGS,
     DEFAULTS,
-    [_task, _model, _network, _quantization, _data, _training, _objective, _results, _samples],
+    [_task, trainer.speed, _model, _network, _quantization, _data, _training, _objective, _results, _samples],
     [REASONS],
     reshape=_first_process,
 )

@@ -128,6 +128,12 @@ def _task(recipe: Recipe) -> None:
             plugin.refuse("zlaunch has no such plugin.")
 
 
+def _speed(recipe: Recipe) -> None:
+    trainer.speed(recipe)
+    if (checkpointing := recipe["gradient_checkpointing"]).word == "offload":  # its older way to say so
+        recipe.put("zero.offload_activations", True, checkpointing)
+
+
 def _tokenizer(recipe: Recipe) -> None:
     if (eos := recipe["eos_token"]).text:
         recipe.put("model.eos_token", eos.text, eos)
@@ -261,6 +267,6 @@ AXOLOTL = Dialect(
     lambda values: "base_model" in values,
     SPELLINGS,
     DEFAULTS,
-    (_task, model, _tokenizer, chat_template, data, output, _adapter, _what_trains, _batch, _training, _saving),
+    (_task, _speed, model, _tokenizer, chat_template, data, output, _adapter, _what_trains, _batch, _training, _saving),
     (REASONS, trainer.REASONS),
 )

@@ -91,6 +91,7 @@ DEFAULTS = {
     "training_shift": 1,
 }
 SPELLINGS = {
+    "activation_offloading": "cpu_offload_checkpointing",
     "per_device_train_batch_size": "train_batch_size",
     "caption_extension": "caption_extension caption_extention",
     "fp8_base": "fp8_base fp8_base_unet",
@@ -506,6 +507,7 @@ KOHYA = Dialect(
     DEFAULTS,
     [
         _task,
+        trainer.speed,
         _model,
         _network,
         _images,

@@ -14,6 +14,7 @@ from zlaunch.registry import COLUMNS
 from zlaunch.spec import paths
 
 SPELLINGS = {
+    "activation_offloading": "use_unsloth_gc",
     "attn_implementation": "flash_attn",
     "lora_r": "lora_rank",
     "lora_target_modules": "lora_target",
@@ -322,6 +323,6 @@ LLAMAFACTORY = Dialect(
     lambda values: "model_name_or_path" in values and MARKS & values.keys(),
     SPELLINGS,
     DEFAULTS,
-    (_task, model, _tokenizer, _data, output, _adapter, _training, trainer.saving),
+    (_task, trainer.speed, model, _tokenizer, _data, output, _adapter, _training, trainer.saving),
     (REASONS, trainer.REASONS),
 )

@@ -9,6 +9,7 @@ from zlaunch.init.recipes.lora import lora, quantized
 from zlaunch.init.recipes.recipe import Dialect, Recipe, model, output
 
 SPELLINGS = {
+    "context_parallel_size": "cp_size",
     "model_name_or_path": "model",
     "attn_implementation": "flash_attn",
     "per_device_train_batch_size": "micro_batch_size",
@@ -117,6 +118,6 @@ LLAMAFACTORY_V1 = Dialect(
     lambda values: "train_dataset" in values and "model" in values,
     SPELLINGS,
     DEFAULTS,
-    (_data, output, _adapter, _training, trainer.saving),
+    (_data, trainer.speed, output, _adapter, _training, trainer.saving),
     (REASONS, trainer.REASONS),
 )

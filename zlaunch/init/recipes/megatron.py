@@ -9,6 +9,7 @@ from zlaunch.init.shell import COMMAND
 from zlaunch.registry import EVERY_LINEAR_LAYER
 
 SPELLINGS = swift.SPELLINGS | {
+    "context_parallel_size": "context_parallel_size",
     "attn_implementation": "attention_backend",
     "learning_rate": "lr",
     "lr_scheduler_type": "lr_decay_style",
@@ -93,7 +94,7 @@ MEGATRON_SWIFT = Dialect(
     _is_megatrons,
     SPELLINGS,
     DEFAULTS,
-    (swift.task, swift.tokenizer, swift.data, output, swift.adapter, _training, trainer.saving),
+    (swift.task, trainer.speed, swift.tokenizer, swift.data, output, swift.adapter, _training, trainer.saving),
     (REASONS, swift.REASONS, trainer.REASONS),
     warms_up_constant=True,
 )

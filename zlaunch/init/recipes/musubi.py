@@ -242,9 +242,9 @@ def _samples(recipe: Recipe) -> None:
 MUSUBI = Dialect(
     "musubi-tuner",
     _recognizes,
-    {},
+    {"activation_offloading": "gradient_checkpointing_cpu_offload", "torch_compile": "compile"},
     DEFAULTS,
-    [_model, _network, _data, kohya.training, _objective, kohya.results, _samples],
+    [_model, trainer.speed, _network, _data, kohya.training, _objective, kohya.results, _samples],
     [REASONS, kohya.REASONS, kohya.LAUNCH_REASONS],
     reshape=kohya.flattened,
 )

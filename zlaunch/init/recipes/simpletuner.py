@@ -222,6 +222,7 @@ DEFAULTS = {
     "validation_resolution": "256",
 }
 SPELLINGS = {
+    "torch_compile": "dynamo_backend",
     "per_device_train_batch_size": "train_batch_size",
     "checkpoint_step_interval": "checkpoint_step_interval checkpointing_steps",
     "validation_step_interval": "validation_step_interval validation_steps",
@@ -656,7 +657,7 @@ SIMPLETUNER = Dialect(
     lambda values: {"model_family", "--model_family"} & values.keys(),
     SPELLINGS,
     DEFAULTS,
-    [_task, _model, _controlnet, _lora, _quantization, _data, _training, _objective, _results, _samples],
+    [_task, trainer.speed, _model, _controlnet, _lora, _quantization, _data, _training, _objective, _results, _samples],
     [REASONS, simpletuner_data.REASONS],
     reshape=_without_dashes,
 )

@@ -15,6 +15,7 @@ from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output
 from zlaunch.spec import paths
 
 SPELLINGS = {
+    "context_parallel_size": "sequence_parallel_size",
     "model_name_or_path": "model",
     "attn_implementation": "attn_impl",
     "dtype": "torch_dtype",
@@ -349,6 +350,6 @@ SWIFT = Dialect(
     is_swifts,
     SPELLINGS,
     DEFAULTS,
-    (task, tokenizer, data, output, adapter, _batch, _training, trainer.saving),
+    (task, trainer.speed, tokenizer, data, output, adapter, _batch, _training, trainer.saving),
     (REASONS, trainer.REASONS),
 )

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from zlaunch.init.convert import read_values
+from zlaunch.init.from_deepspeed import GROUPS_MUST_DIVIDE
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
 from zlaunch.init.recipes.recipe import Recipe
 from zlaunch.registry import OPTIMIZERS
@@ -55,6 +56,12 @@ PRESETS = {
     f"zero{stage}{suffix}": {"zero_optimization": {"stage": stage, **{part: {"device": "cpu"} for part in offloaded}}}
     for stage in range(4)
     for suffix, offloaded in (("", ()), ("_offload", ("offload_optimizer", "offload_param")))
+}
+
+SWITCHES = {
+    "tiled_mlp": "train.tiled_mlp",
+    "activation_offloading": "zero.offload_activations",
+    "torch_compile": "train.compile",
 }
 
 # Reasons that several dialects give.
@@ -126,6 +133,18 @@ REASONS = Reasons(
 )
 
 
+def speed(recipe: Recipe) -> None:
+    """Carries over the settings for long rows, and compiling. One that is off is left to `auto`."""
+    size = recipe["context_parallel_size"]
+    if (size.count or 1) > 1 and recipe.task != "classify":
+        recipe.put("zero.sequence_parallel", size.count, size)
+        recipe.notes.append(GROUPS_MUST_DIVIDE)
+    for name, key in SWITCHES.items():
+        if (switch := recipe[name]).is_on:
+            change = "zlaunch offloads to the host's RAM, not to a disk." if "disk" in switch.word else ""
+            recipe.put(key, True, switch, change=change)
+
+
 def gpu_count(recipe: Recipe, stated: int | None = None, sharing: int = 1) -> int:
     """The GPUs that take different rows. Each row is shared by `sharing` of them."""
     gpus = recipe.source.gpus or stated or sharing
@@ -133,7 +152,8 @@ def gpu_count(recipe: Recipe, stated: int | None = None, sharing: int = 1) -> in
         why = "as --gpus says" if recipe.source.gpus else "as the recipe says"
     else:
         why = "since the recipe does not say. If it ran on more, convert it again with --gpus N"
-    recipe.notes.append(f"A step's batch is that of {gpus} GPU{'' if gpus == 1 else 's'}, {why}.")
+    groups = f" in groups of {sharing} that share their rows" if sharing > 1 else ""
+    recipe.notes.append(f"A step's batch is that of {gpus} GPU{'' if gpus == 1 else 's'}{groups}, {why}.")
     return max(gpus // sharing, 1)
 
 
