@@ -23,9 +23,12 @@ DENSE = {
     "num_hidden_layers": 6, "initializer_range": 0.02,
 }  # fmt: skip
 EXPERTS = DENSE | {"moe_intermediate_size": 64, "num_local_experts": 16, "num_experts": 16}
+LONG = {"max_position_embeddings": 8192}
 MODELS = {
     "dense": ("llama", DENSE),
     "deep": ("llama", DENSE | {"num_hidden_layers": 16}),
+    "long": ("llama", DENSE | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16} | LONG),
+    "long_experts": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 2} | LONG),
     "experts": ("qwen3_moe", EXPERTS),
     "window": ("gemma3_text", DENSE | {"sliding_window": 64}),
     "soft_cap": ("gemma2", DENSE | {"sliding_window": 64, "vocab_size": 4000, "num_hidden_layers": 2}),
@@ -66,6 +69,9 @@ SMALL_CARD = f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} eval.prompts=fox
 TIGHT, A_SAMPLE = f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS}", "eval.prompts=fox eval.inference_steps=2"
 CONTROLS = "data.control=CONTROLS"
 ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
+TILED, OFFLOADED = "train.tiled_mlp=true", "zero.offload_activations=true"
+ONE_ROW = f"train.batch_size=1 train.steps=2 {PARTITIONED}"
+OVER_2, OVER_3, OVER_4 = (f"zero.sequence_parallel={size} launch.processes={size} {ONE_ROW}" for size in (2, 3, 4))
 # The model, the tokens in a row or the side of an image, and the overrides.
 JOBS = {
     "dense": ("dense", 200, ""),
@@ -84,8 +90,22 @@ JOBS = {
     "FLUX": ("flux", 64, f"{CHECKPOINTED} {PARTITIONED} eval.prompts=fox eval.inference_steps=1"),
     "FLUX QLoRA": ("deep_flux", 32, f"{SMALL_CARD} model.quantize=fp8"),
     "Wan 2.2 LoRA": ("wan22", 64, f"{LORA} {TIGHT} train.batch_size=2"),
+    "a long row": ("long", 2000, f"{OVER_2} {CHECKPOINTED} {TILED} {OFFLOADED}"),
 }
 MORE_JOBS = {
+    "split": ("long", 2000, f"{OVER_4} {CHECKPOINTED}"),
+    "split, not checkpointed": ("long", 1000, f"{OVER_4} {LORA}"),
+    "split unevenly": ("long", 1501, f"{OVER_3} {LORA}"),
+    "split unevenly, tiled": ("long", 2001, f"{OVER_3} {LORA} {TILED} {OFFLOADED} {CHECKPOINTED}"),
+    "split pairs": ("long", 600, f"{OVER_2} {LORA} {CHECKPOINTED} task=dpo"),
+    "split, in two groups": ("long", 600, f"{LORA} {CHECKPOINTED} zero.sequence_parallel=2 launch.processes=4"),
+    "split validation rows": ("long", 150, f"{OVER_2} {LORA} {CHECKPOINTED} data.eval=VALIDATION"),
+    "split experts": ("long_experts", 1200, f"{OVER_2} {ATTENTION_LORA} {CHECKPOINTED} {TILED}"),
+    "split clips": ("wan22", 128, f"{OVER_2} {LORA} {TIGHT}"),
+    "split clips, not checkpointed": ("wan22_5b", 256, f"{OVER_3} {LORA} {SHORT_CAPTIONS}"),
+    "split images": ("flux", 64, f"{OVER_2} {LORA} {TIGHT}"),
+    "tiled": ("long", 1000, f"{ONE_ROW} {LORA} {TILED}"),
+    "offloaded activations": ("deep", 600, f"{ONE_ROW} {LORA} {CHECKPOINTED} {OFFLOADED}"),
     "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),
     "tied": ("tied", 30, f"{CHECKPOINTED} {PARTITIONED}"),
     "full experts": ("experts", 40, f"{CHECKPOINTED} {PARTITIONED}"),
@@ -191,6 +211,7 @@ def write_job(folder, model_of, model, size, overrides):
 def test_the_plan_is_never_too_low_and_at_most_30_percent_too_high(tmp_path, monkeypatch, model_of, name):
     model, size, overrides = (JOBS | MORE_JOBS)[name]
     monkeypatch.setattr(workload, "LEAST_BUCKET", 0)  # as at full size, where a block is larger than that
+    monkeypatch.setenv("SIMULATED_GPUS", "4")
     monkeypatch.setenv("SIMULATED_GPU_CAPABILITY", "7.5" if T4 in overrides else "9.0")
     shutil.rmtree(cache_folder() / "encoded", ignore_errors=True)  # With a warm one, no encoder would be loaded.
     spec, overrides = write_job(tmp_path, model_of, model, size, overrides)

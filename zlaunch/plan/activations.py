@@ -12,9 +12,8 @@ def activations_of_a_rank(spec: Spec, workload: Workload, tokens: int) -> Activa
     """The busiest rank's bytes for each token of a micro-batch of `tokens`, which all of its group shares."""
     each = workload.activations
     size = spec.zero.ranks_per_row
-    if spec.train.tiled_mlp is True and each.tiled:
-        # The tiled figures count a whole tile, and a short micro-batch does not fill one.
-        each = min(each, each.tiled, key=lambda one: pass_bytes(spec, one, tokens / size))
+    if spec.train.tiled_mlp is True:
+        each = _tiled(spec, each, tokens / size, int(workload.lengths[-1]) / size)
     if spec.zero.offload_activations is True and spec.launch.device == "cuda" and each.checkpointed:
         each = replace(each, checkpointed=each.checkpointed - each.offloaded)
     else:
@@ -26,6 +25,16 @@ def pass_bytes(spec: Spec, each: Activations, tokens: float) -> float:
     if spec.train.gradient_checkpointing and each.checkpointed is not None:
         return tokens * each.checkpointed + each.fixed_checkpointed
     return tokens * each.kept + each.fixed
+
+
+def _tiled(spec: Spec, each: Activations, most: float, least: float) -> Activations:
+    """For a rank that runs from `least` to `most` tokens at once."""
+    tiled = each.with_tiles(most)
+    if spec.train.gradient_checkpointing or not least <= each.tile < most:
+        return tiled
+    # A micro-batch that just fits in one tile is not tiled, and so may keep more than a larger one.
+    beyond = pass_bytes(spec, each, each.tile) - pass_bytes(spec, tiled, most)
+    return replace(tiled, fixed=tiled.fixed + max(0, math.ceil(beyond)))
 
 
 def _divided(each: Activations, workload: Workload, size: int) -> Activations:

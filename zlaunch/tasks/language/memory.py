@@ -71,6 +71,8 @@ def activations(
         set_attention_implementation(model.config, attention)
     if not model.supports_gradient_checkpointing:
         body = replace(body, checkpointed=None)
+    heads, _, head_width = _heads(config)
+    body = replace(body, queries=heads * head_width * dtype.itemsize, attention_layers=_width_and_depth(config)[1])
     if trial:  # The trace has the logits, but not their two gradients.
         return replace(body, logits=config.vocab_size * 2 * FP32 if model.get_output_embeddings() else 0)
     if linear_head(model):
@@ -85,9 +87,7 @@ def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[lis
     """What `generate` holds: the KV cache, one block's work on the prompts, and a few logits."""
     config = model.config.get_text_config()
     width, layers = _width_and_depth(config)
-    heads = int(np.max(getattr(config, "num_attention_heads", None) or 1))
-    head_width = getattr(config, "head_dim", None) or width // heads
-    key_heads = int(np.max(getattr(config, "num_key_value_heads", None) or heads))
+    heads, key_heads, head_width = _heads(config)
     prompt = max(map(len, prompts))
     # One layer's cache is copied as it grows, and is repeated for every head.
     cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
@@ -152,6 +152,13 @@ def _guessed(model: PreTrainedModel, itemsize: int, longest: int, has_images: bo
 
 def _width_and_depth(config: PreTrainedConfig) -> tuple[int, int]:
     return getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
+
+
+def _heads(config: PreTrainedConfig) -> tuple[int, int, int]:
+    """The query heads, the key heads, and the width of one."""
+    heads = int(np.max(getattr(config, "num_attention_heads", None) or 1))
+    key_heads = int(np.max(getattr(config, "num_key_value_heads", None) or heads))
+    return heads, key_heads, getattr(config, "head_dim", None) or _width_and_depth(config)[0] // heads
 
 
 def _inner_width(config: PreTrainedConfig) -> int:
