@@ -15,6 +15,7 @@ from zlaunch.errors import UsageError
 from zlaunch.run.video import Video
 from zlaunch.tasks.diffusion.sequence_parallel import TokenSplit
 from zlaunch.tasks.sequence_parallel import SequenceGroup
+from zlaunch.training.loop import train_rank
 
 CHECKPOINTED = "train.gradient_checkpointing=true"
 OFFLOADED = "zero.offload_activations=true"
@@ -34,8 +35,6 @@ def split(spec, size, *settings):
 
 
 def counting_exchanges(run):
-    from zlaunch.training.loop import train_rank
-
     to_heads = SequenceGroup.to_heads
 
     def noting(group, *arguments):
@@ -84,7 +83,7 @@ def test_two_denoisers_equal_the_plain_loop_and_resume_split(tmp_path, pipeline_
         assert job.metrics[-1][f"eval_{name}_loss"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("size", [2, sweep(3)])
+@pytest.mark.parametrize("size", [sweep(2), sweep(3)])
 def test_a_lora_equals_pefts_and_each_rank_draws_its_own_sample(tmp_path, pipeline_of, size):
     base, rows = pipeline_of("wan21"), wan.save_clips(tmp_path / "data", "wan21")
     targets, prompts = ["to_q", "to_k", "to_v", "proj_out"], ["a hen", "a red fox"]
@@ -130,11 +129,12 @@ def test_a_masked_caption_equals_the_plain_loop(tmp_path, pipeline_of, kind, siz
 
 
 @pytest.mark.sweep
-def test_a_still_with_fewer_tokens_than_ranks_runs_whole_beside_clips(tmp_path, pipeline_of):
-    base, rows = pipeline_of("wan22_5b"), wan.save_clips(tmp_path / "data", "wan22_5b", count=3)
-    rows[2] = (oracle.Clip([pipelines.image((16, 16), 0)]), rows[2][1])
-    rows[2][0].frames[0].save(tmp_path / "data/02.png")
-    job = split(wan.write_spec(tmp_path, base, tmp_path / "data", 2, {"upscale": False}, {"batch_size": 3}), 2)
+def test_a_clip_with_fewer_tokens_than_ranks_runs_whole_beside_longer_ones(tmp_path, monkeypatch, pipeline_of):
+    """A latent frame is one token here."""
+    monkeypatch.setattr(wan, "ROWS", [((16, 16), frames, frames) for frames in (9, 1, 5)])
+    base, rows = pipeline_of("wan22_5b"), wan.save_clips(tmp_path / "data", "wan22_5b")
+    spec = wan.write_spec(tmp_path, base, tmp_path / "data", 3, {"resolution": 16}, {"batch_size": 3})
+    job = split(spec, 3, CHECKPOINTED)
 
     loop = oracle.Loop(pipelines.load(base), wan.loss(), rows)
     assert_equals_plain_loop(job, loop.train([[0, 1, 2]] * 2, {"transformer": 0.1}))

@@ -49,6 +49,7 @@ class Activations:
     undivided: float = 0  # the share of them that each rank holds whole under `zero.sequence_parallel`
     queries: float = 0  # for each unit, the queries of one layer's attention, by which a group's exchanges are counted
     attention_layers: int = 0  # those in which a group exchanges
+    floor: int = 0  # for each unit, the peak of a VAE that runs first, which no setting for long rows shrinks
     evaluation: int = 0  # for each unit, with no gradients
     encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`

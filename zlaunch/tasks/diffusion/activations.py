@@ -1,7 +1,9 @@
 """The activation memory of a pipeline: traced, or else guessed."""
 
+import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -11,16 +13,21 @@ from torch import nn
 
 from zlaunch.models.component import Component
 from zlaunch.models.trace import Trace, trace_memory
-from zlaunch.tasks.base import CPU, Activations
+from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.diffusion.cache import prompts_at_once, views_at_once
 from zlaunch.tasks.diffusion.conditioning import Prompt, View
 from zlaunch.tasks.diffusion.dataset import ImageDataset, ImageExample, cost_of, index_of_costliest
 from zlaunch.tasks.diffusion.family import VAE
 from zlaunch.tasks.diffusion.models import CachedOutputs, PipelineModels
 from zlaunch.tasks.diffusion.samples import SampleRequest, sample_requests
+from zlaunch.tasks.diffusion.sequence_parallel import layout_of, named_modules, obstacle_in
 
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
 DECODED_COPIES = 5  # of a video that is decoded in tiles: the overlapping tiles, their rows, the whole, and its clamp
+CROSS_ATTENTION_SHARE = 0.1  # of a latent token's activations, for a caption's token that only gives keys and values
+LATENT_COPIES = (
+    8  # in fp32, such as the noise, the target, the prediction and its error
+)
 FRAMES_TRACED = 17
 VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
 
@@ -99,7 +106,12 @@ def traced_activations(
     of_images = encoding_of(view.shape, images)
     cost = cost_of(view, family)
     encoding[VAE] = math.ceil(of_images * int(dataset.examples.sizes.max()) / cost)
-    step = Activations.of(trace(partial(loss, view), *running), cost)
+    with _caption_lengths(pipeline.denoiser) as lengths:
+        step = Activations.of(trace(partial(loss, view), *running), cost)
+    if not obstacle_in(family, pipeline.denoiser):
+        uncached = [name for name in family.encoders if name not in cached]
+        of_encoders = sum(trace(partial(pipeline.encode, name, [prompt], CPU), name).checkpointed for name in uncached)
+        step = _with_split_costs(step, pipeline, cost, lengths[0], of_encoders)
     is_all_cached = VAE in cached and not dataset.has_random_controls
     least = 0 if is_all_cached else of_images // (images * cost)  # before the denoiser holds anything
     requests = sample_requests(spec, family)
@@ -109,6 +121,7 @@ def traced_activations(
         step,
         kept=max(step.kept, least),
         checkpointed=max(step.checkpointed or 0, least),
+        floor=least,
         encoding={name: encoding[name] for name in cached},
         precompute=max(drawing([SampleRequest("")]), encoding[VAE]) if spec.data.generates_class_images else 0,
         sampling=drawing(requests) if requests else 0,
@@ -127,6 +140,40 @@ def guessed_activations(pipeline: PipelineModels, components: dict[str, Componen
     kept = sum(_widths(denoiser.module)) * scale
     checkpointed = (sum(map(min, blocks)) + 2 * max(map(sum, blocks), default=0)) * scale
     return Activations(math.ceil(max(kept, VAE_BYTES)), math.ceil(max(checkpointed, VAE_BYTES)), guessed=cause)
+
+
+def _with_split_costs(
+    step: Activations, pipeline: PipelineModels, pixels: int, caption_tokens: int, of_encoders: int
+) -> Activations:
+    """Adds what the plan needs for `zero.sequence_parallel`. The caption and the latents are whole on each rank."""
+    family = pipeline.family
+    denoiser = pipeline.denoiser
+    layout = layout_of(denoiser)
+    tokens = pixels / family.patch**2
+    of_caption = caption_tokens * (1 if layout.is_joint else CROSS_ATTENTION_SHARE)
+    latents = LATENT_COPIES * FP32 * family.latent_channels * pixels / family.vae_scale**2
+    undivided = of_caption / (of_caption + tokens) + (latents + of_encoders) / (pixels * (step.checkpointed or 1))
+    width = denoiser.config.num_attention_heads * denoiser.config.attention_head_dim
+    return replace(
+        step,
+        undivided=min(1, undivided),
+        queries=(tokens + (caption_tokens if layout.is_joint else 0)) * width * pipeline.dtype.itemsize / pixels,
+        attention_layers=len(named_modules(denoiser, layout.attention)),
+    )
+
+
+@contextmanager
+def _caption_lengths(denoiser: nn.Module) -> Iterator[list[int]]:
+    """Notes how many tokens of a caption each pass of a denoiser that can be split is given."""
+    lengths: list[int] = []
+
+    def note(_module: nn.Module, args: Any, kwargs: Any) -> None:
+        given = inspect.signature(denoiser.forward).bind(*args, **kwargs).arguments
+        if torch.is_tensor(states := given.get("encoder_hidden_states")):
+            lengths.append(states.shape[1])
+
+    with denoiser.register_forward_pre_hook(note, with_kwargs=True):
+        yield lengths
 
 
 def _pixel_bytes(shape: tuple[int, ...]) -> int:

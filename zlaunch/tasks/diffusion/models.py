@@ -68,6 +68,11 @@ class PipelineModels:
             family.adapt_denoiser(self.models[name])
         ready_for_samples(self.models[VAE], family)
 
+    @property
+    def denoiser(self) -> Any:
+        """The first of those that run in training. Any other is built alike."""
+        return self.models[self.turns.denoisers[0]]
+
     def allow_splitting(self) -> None:
         """Lets `loss` split the tokens over a group. Call it last, when no layer is replaced or hooked any more."""
         self._splits = [TokenSplit(self.models[name]) for name in self.turns.denoisers]

@@ -46,6 +46,11 @@ class TokenLayout(NamedTuple):
     arguments: tuple[Argument, ...] = ()
     is_text_last: bool = False  # in joint attention
 
+    @property
+    def is_joint(self) -> bool:
+        """Whether the caption's tokens go through the blocks beside the latents'."""
+        return self.attention == _JOINT
+
 
 _JOINT = r"(single_)?transformer_blocks\.\d+\.attn"
 _LIKE_FLUX = TokenLayout("x_embedder", _JOINT, arguments=(Argument("", "img_ids", -2),))
@@ -67,6 +72,10 @@ LAYOUTS = {
 }
 
 
+def layout_of(denoiser: nn.Module) -> TokenLayout:
+    return LAYOUTS[type(denoiser).__name__]
+
+
 def obstacle_in(family: Family, denoiser: nn.Module) -> str | None:
     """Why the tokens of this family's denoiser can't be split, if so."""
     if CONTROLNET in family.trainable_parts:
@@ -84,14 +93,14 @@ class TokenSplit:
 
     def __init__(self, denoiser: nn.Module) -> None:
         self.group = SequenceGroup()
-        self._layout = layout = LAYOUTS[type(denoiser).__name__]
+        self._layout = layout = layout_of(denoiser)
         self._tokens = 0  # of this pass, on all ranks together
         self._exchanges = 0  # so far in this pass
-        self._attentions = _named(denoiser, layout.attention)
+        self._attentions = named_modules(denoiser, layout.attention)
         for attention in self._attentions:
             reroute_attention(attention.processor, torch.compiler.disable(self._attend))
         for argument in layout.arguments:
-            for module in _named(denoiser, argument.modules):
+            for module in named_modules(denoiser, argument.modules):
                 place = list(inspect.signature(type(module).forward).parameters).index(argument.name) - 1
                 module.register_forward_pre_hook(partial(self._split_argument, argument, place), with_kwargs=True)
         if layout.rope:
@@ -141,7 +150,7 @@ class TokenSplit:
             return attend(query, key, value, mask)
         self._exchanges += 1
         sizes = group.sizes(self._tokens)
-        if query.shape[1] > sizes[group.rank]:
+        if self._layout.is_joint:
             return self._attend_jointly(attend, (query, key, value), mask, sizes)
         return group.to_tokens(attend(*group.to_heads(query, key, value, sizes), mask), query.shape[2], sizes)
 
@@ -172,5 +181,5 @@ class TokenSplit:
         return torch.cat([latents, text] if self._layout.is_text_last else [text, latents], 1)
 
 
-def _named(denoiser: nn.Module, pattern: str) -> list[Any]:
+def named_modules(denoiser: nn.Module, pattern: str) -> list[Any]:
     return [module for name, module in denoiser.named_modules() if re.fullmatch(pattern, name)]

@@ -167,10 +167,10 @@ class Diffusion(Task):
             return guessed_activations(self._pipeline, self.components, type(error).__name__)
 
     def split_obstacle(self) -> str | None:
-        return obstacle_in(self._pipeline.family, self._denoiser)
+        return obstacle_in(self._pipeline.family, self._pipeline.denoiser)
 
     def attention_heads(self) -> tuple[int, int]:
-        heads = self._denoiser.config.num_attention_heads
+        heads = self._pipeline.denoiser.config.num_attention_heads
         return heads, heads
 
     def sample_size(self) -> tuple[int, int]:
@@ -270,10 +270,6 @@ class Diffusion(Task):
 
     def save_snapshot(self, trained: TensorStream, run: RunFolder, step: int) -> None:
         self.exporter.save_snapshot(trained, run, step)
-
-    @property
-    def _denoiser(self) -> Any:
-        return self._pipeline.models[self._turns.denoisers[0]]
 
     @cached_property
     def _paired(self) -> int:
