@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, sweeps, tiny
+from zlaunch.data.batches import batches
 from zlaunch.tasks.language import packing
 from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.packing import PACKABLE
@@ -35,6 +36,8 @@ def model_of(architecture, attention=None, rope=None, **settings):
     for key, value in (TELLING | settings).items():
         if vars(text).get(key):
             setattr(text, key, 4 if key == "num_key_value_heads" and architecture in LATENT_ATTENTION else value)
+    if architecture == "helium":  # Its heads must add up to its width.
+        text.head_dim = 8
     if rope:
         text.max_position_embeddings = 16 if rope is DYNAMIC else 64
         pairs = (getattr(text, "head_dim", None) or 8) // 2
@@ -94,12 +97,16 @@ def on_ranks(tmp_path, llama, data):
 def check_architecture(group, architecture):
     model = model_of(architecture)
     assert head_counts(model)[0] == 4
+    ropes = [module for module in model.modules() if "rope_type" in vars(module)]
+    assert ropes in ([], [getattr(model.get_decoder(), "rotary_emb", None)]), "no other is told of the longest row"
     assert_equals_row_by_row(group, model)
     assert_equals_row_by_row(group, model_of(architecture, "eager"), checkpointing=True)
 
 
 @pytest.mark.parametrize(
-    "architectures", [["mistral", "gpt_oss", "minicpm3"], sweeps.sweep(sorted(PACKABLE))], ids=["some", "all"]
+    "architectures",
+    [["mistral", "gpt_oss", "minicpm3"], *map(sweeps.sweep, batches(sorted(PACKABLE), 16))],
+    ids=lambda names: f"{names[0]} to {names[-1]}",
 )
 def test_every_packable_architecture_can_be_split(on_ranks, architectures):
     on_ranks(check_architecture, architectures)
@@ -149,11 +156,12 @@ def test_the_exchange_takes_batches_and_parts_of_any_size(on_ranks):
 
 
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "ranks", "expected"), [(32, 8, 8, (4, 1)), (32, 2, 8, (4, 1)), (28, 4, 8, (4, 1))]
+    ("heads", "key_heads", "ranks", "expected"), [(32, 8, 4, (8, 2)), (32, 2, 8, (4, 1)), (28, 4, 8, (4, 1))]
 )
 def test_a_rank_holds_only_the_key_heads_that_it_uses(heads, key_heads, ranks, expected):
     query, key = torch.zeros(1, 3, heads, 2), torch.zeros(1, 3, key_heads, 2)
-    query, key, _ = SequenceGroup.for_a_trace(ranks).to_heads(query, key, key, [3] * ranks)
+    last = SequenceGroup(ranks - 1, ranks, lambda _values, _sent, received: torch.zeros(sum(received)))
+    query, key, _ = last.to_heads(query, key, key, [3] * ranks)
 
     assert (query.shape[2], key.shape[2]) == expected
     assert key.untyped_storage().nbytes() == 3 * ranks * (expected[0] + 2 * expected[1]) * 2 * 4

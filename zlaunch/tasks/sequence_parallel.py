@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -26,11 +26,6 @@ class SequenceGroup:
     rank: int = 0
     size: int = 1
     all_to_all: AllToAll = lambda values, _sent, _received: values
-
-    @classmethod
-    def for_a_trace(cls, size: int) -> Self:
-        """The rank with the most tokens and heads, in one process. It gets zeros from the others."""
-        return cls(size - 1, size, lambda values, _sent, received: values.new_zeros(sum(received)))
 
     def sizes(self, count: int) -> list[int]:
         """How many of `count` tokens each rank holds. They differ by at most one."""
