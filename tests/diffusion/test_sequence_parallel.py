@@ -178,7 +178,7 @@ def test_what_cant_be_split_is_refused_by_name(tmp_path, pipeline_of, images, fa
 
 def test_an_attention_that_exchanges_nothing_is_an_error(pipeline_of):
     denoiser = pipelines.load(pipeline_of("wan21")).transformer
-    TokenSplit(denoiser).group = SequenceGroup.for_a_trace(2)
+    TokenSplit(denoiser).group = SequenceGroup(1, 2, lambda values, _sent, received: values.new_zeros(sum(received)))
     attention = denoiser.blocks[1].attn1
     attention.set_processor(type(attention.processor)())
     with pytest.raises(RuntimeError, match="only 1 of 2 attentions"):
