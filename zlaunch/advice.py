@@ -38,6 +38,9 @@ _ADVICE = {
         "This build of PyTorch does not suit the GPU or its driver. Install the one for the CUDA version that "
         "nvidia-smi shows, or update the driver."
     ),
+    r"InductorError|BackendCompilerFailed|TorchDynamoError|TorchRuntimeError": (
+        "torch.compile failed on this model. Set train.compile: false; the run continues from its checkpoint."
+    ),
     r"Failed to find C compiler|Python\.h: No such file|cuda_utils|triton.*CompilationError": (
         "Triton could not compile a kernel. Install a C compiler and Python's headers (apt install gcc python3-dev), "
         "or set train.liger: false."

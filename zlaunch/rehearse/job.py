@@ -220,6 +220,8 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuant
         yield f"{'bf16 or fp16, which a GPU would use' if precision == 'auto' else precision}: it ran in fp32."
     if asked.train.liger is True:
         yield "Liger's kernels (train.liger), which need a GPU."
+    if asked.train.compile is True:
+        yield "Compiling (train.compile), which takes minutes and differs on a GPU."
     if asked.model.quantize == "nf4":
         yield "bitsandbytes on a GPU (model.quantize): its CPU code quantized the weights."
     if asked.zero.offload != "none":

@@ -133,7 +133,7 @@ def on_this_cpu(spec: Spec) -> Spec:
     launch = LaunchSpec(processes=RANKS, device="cpu", nodes=1, timeout=min(spec.launch.timeout, LONGEST_WAIT))
     liger = False if spec.train.liger is True else spec.train.liger
     zero = spec.zero.but(sequence_parallel=RANKS) if spec.zero.ranks_per_row > 1 else spec.zero
-    return spec.but(launch=launch, train=spec.train.but(precision="fp32", liger=liger), zero=zero)
+    return spec.but(launch=launch, train=spec.train.but(precision="fp32", liger=liger, compile=False), zero=zero)
 
 
 def _small_spec(spec: Spec, task: Task, models: Iterable[Any], data: DataSpec, scratch: Scratch) -> Spec:

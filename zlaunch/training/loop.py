@@ -24,10 +24,12 @@ from zlaunch.run.metrics import RunRecords, eval_measures
 from zlaunch.spec.schema import epochs_in
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Task
+from zlaunch.tasks.compilation import compile_blocks
 from zlaunch.tensors.checkpoint import Best, Checkpoint, Damaged, Position, RunRecord
 from zlaunch.training.answers import held_out_answers
 from zlaunch.training.base import Training, take_step
 from zlaunch.training.checkpoints import validation_warning
+from zlaunch.training.heap import Heap
 from zlaunch.training.trackers import Tracking
 from zlaunch.zero.engine import Losses
 from zlaunch.zero.mesh import join_mesh
@@ -85,6 +87,7 @@ class Loop(Training):
         self._most_tokens: int | None = job["most_tokens"]
         self._saves_best: bool = job["saves_best"]
         self._answers: bool = job["answers"] and self.checkpoints.is_enabled
+        self._heap = Heap(task.spec)
         self._has_warned = False
         self._eval_measures: dict[str, Any] = {}  # of the last evaluation
 
@@ -115,8 +118,13 @@ class Loop(Training):
         self.check_some_step_was_applied()
         return self._finish(line)
 
+    def advance(self, metrics: dict[str, Any]) -> None:
+        super().advance(metrics)
+        self._heap.after_step(metrics["peak_memory_bytes"])
+
     @during(Activity.EXPORT)
     def export_and_close(self, figures: dict[str, Any]) -> None:
+        self._heap.give_back()
         engine = self.engine
         peaks: list[int] = []
 
@@ -189,6 +197,8 @@ class Loop(Training):
         with during(Activity.PRECOMPUTE):
             self._task.precompute(self.engine, self._records)
         self._task.shrink_activations(self.engine.device)
+        if self._spec.train.compile is True:
+            compile_blocks(self._task.components.values())
         self.engine.keep_gathered(self._spec.zero.resident)
 
     def _begin(self, start: int) -> None:

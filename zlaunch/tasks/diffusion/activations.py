@@ -25,9 +25,7 @@ from zlaunch.tasks.diffusion.sequence_parallel import layout_of, named_modules, 
 GUESS_MARGIN = 1.5  # for the norms and activation functions between the layers that are counted
 DECODED_COPIES = 5  # of a video that is decoded in tiles: the overlapping tiles, their rows, the whole, and its clamp
 CROSS_ATTENTION_SHARE = 0.1  # of a latent token's activations, for a caption's token that only gives keys and values
-LATENT_COPIES = (
-    8  # in fp32, such as the noise, the target, the prediction and its error
-)
+LATENT_COPIES = 8  # in fp32, such as the noise, the target, the prediction and its error
 FRAMES_TRACED = 17
 VAE_BYTES = 2500  # for each pixel: four fp32 maps of 128 channels, and some to spare
 

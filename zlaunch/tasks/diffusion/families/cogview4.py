@@ -80,6 +80,7 @@ class _Glm(LanguageModelEncoder):
         return [{"states": padded[: len(row)]} for padded, row in zip(states, rows, strict=True)]
 
 
+@torch.compiler.disable  # A graph would hold for one batch's rows alone.
 def _attend_by_row(
     attend: Callable[..., Any],
     hidden_states: Tensor,

@@ -147,6 +147,7 @@ def _as_if_unpadded(
     return by_row
 
 
+@torch.compiler.disable  # A graph would hold for one batch's rows alone.
 def _attend_by_row(attend: Callable[..., Tensor], hidden_states: Tensor, **given: Any) -> Tensor:
     """The stock attention takes one rotary embedding for all of its rows."""
     if given["rotary_emb"].ndim == 2:
