@@ -82,3 +82,8 @@ def assert_same_weights(actual, expected, tolerance=1e-5):
 @torch.no_grad()
 def logits(model):
     return model(input_ids=PROBE, use_cache=False).logits
+
+
+def is_released(*modules):
+    """Whether no parameter holds values. One in a block keeps its shape, and a single NaN."""
+    return all(one.untyped_storage().nbytes() <= one.itemsize for module in modules for one in module.parameters())

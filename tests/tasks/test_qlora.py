@@ -60,12 +60,14 @@ def check_each_rank_holds_its_share(run):
 
     spec = RunRecord.model_validate_json(run.record.read_bytes()).parsed_spec
     task = Sft(spec, json.loads(run.job.read_bytes())["inputs"], Progress())
-    Engine(run.accelerate_config, spec.launch, spec.train).prepare(task.components)
-    layer = task.components["language_model"].module.get_submodule("base_model.model.model.layers.0.mlp.up_proj")
-    assert [(parameter.numel(), parameter.ds_tensor.nbytes) for parameter in layer.parameters()] == [
-        (0, 64 * 128 / 2 / 2),
-        (0, 128 * 4 / 2),
-    ]
+    engine = Engine(run.accelerate_config, spec.launch, spec.train)
+    engine.prepare(task.components)
+    block = task.components["language_model"].module.get_submodule("base_model.model.model.layers.0")
+    layer, stage = block.mlp.up_proj, engine.state.stage
+    assert oracle.is_released(block)
+    assert [parameter.nbytes for parameter in layer.parameters()] == [64 * 128 / 2, 128 * 4]
+    held = sum(flat.ds_tensor.nbytes for flat in stage.flats[block])
+    assert held == sum(parameter.nbytes for parameter in block.parameters()) / 2
 
 
 def test_each_rank_holds_its_share_of_the_bytes_and_of_the_scales(tmp_path, base, data):

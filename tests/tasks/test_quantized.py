@@ -186,8 +186,12 @@ def check_each_rank_holds_its_share_of_the_experts(run):
     engine.run(lambda: task.model(oracle.PROBE, use_cache=False))
     experts = task.model.model.layers[0].mlp.experts.get_base_layer()
     weights = 4 * 3 * 64 * 32
-    assert sum(parameter.ds_tensor.nbytes for parameter in experts.parameters()) == (weights + weights / 256 * 4) / 2
-    assert not any(tensor.numel() for tensor in (*experts.parameters(), *experts.buffers()))
+    assert sum(parameter.nbytes for parameter in experts.parameters()) == weights + weights / 256 * 4
+    assert oracle.is_released(experts)
+    assert not any(buffer.numel() for buffer in experts.buffers())
+    block = task.model.model.layers[0]
+    held = sum(flat.ds_tensor.nbytes for flat in engine.state.stage.flats[block])
+    assert held == sum(parameter.nbytes for parameter in block.parameters()) / 2
 
 
 def test_each_rank_holds_only_its_share_of_the_stored_experts(tmp_path, data):
@@ -209,8 +213,7 @@ def check_codes_and_scales_are_as_loaded(run):
     parts = [part for layer in layers for part in (layer.codes, layer.scales)]
     loaded = [component.read(component.origins[part]).cpu() for part in parts]
     engine = Engine(run.accelerate_config, spec.launch, spec.train)
-    engine.prepare(task.components)
-    engine.keep_gathered(spec.zero.resident)
+    engine.prepare(task.components, resident=spec.zero.resident)
     seen = []
     block.mlp.register_forward_pre_hook(lambda *_: seen.append([part.data.clone() for part in parts]))
     for _ in range(2):

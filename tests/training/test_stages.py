@@ -126,7 +126,7 @@ def test_resident_weights_are_not_gathered_again(tmp_path, llama, data):
         spec = jobs.write_spec(tmp_path / name, llama, data, train=TRAIN, lora={"rank": 2})
         return jobs.forked(spec, f"zero.resident={resident}", work=partial(count_gathered, expected))
 
-    adapter = 2 * 2 * (4 * (20 + 20) + 3 * (20 + 37))
+    adapter = 2 * 2 * (4 * (20 + 20) + 3 * (20 + 38))  # In its flat, 2 x 37 values take the room of 2 x 38.
     whole = oracle.load(llama).num_parameters()
     assert "all stay gathered" in check("auto", "auto", range(adapter, adapter + 1)).out
     assert "partitioned, and gathered" in check("strict", "false", range(3 * whole, 7 * whole)).out

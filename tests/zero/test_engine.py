@@ -7,7 +7,7 @@ import torch
 import yaml
 from torch import nn
 
-from tests.support import jobs, tiny
+from tests.support import jobs, oracle, tiny
 from zlaunch.models.component import Component
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
@@ -72,7 +72,7 @@ def train_two_models(run):
         optimizer.step()
         optimizer.zero_grad()
         assert outcome.loss == pytest.approx(expected.item(), rel=1e-5)
-        assert all(parameter.numel() == 0 for model in models.values() for parameter in model.parameters())
+        assert oracle.is_released(*models.values())
         if step in (3, 4):
             evaluated = engine.run(partial(loss_of, models, engine.rank, 0))
             torch.testing.assert_close(evaluated, loss_of(plain, engine.rank, 0))
@@ -197,12 +197,18 @@ def load_in_bf16(run):
     model, stock = task.components["language_model"].module, AutoModelForCausalLM.from_pretrained(spec.model.path)
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
     assert torch.equal(model.model.rotary_emb.inv_freq, stock.model.rotary_emb.inv_freq)
-    for parameter, whole in zip(model.parameters(), stock.parameters(), strict=True):
-        share = -(-whole.numel() // 3)
-        local = whole.detach().bfloat16().flatten()[engine.rank * share :][:share]
-        assert parameter.numel() == 0
-        assert len(parameter.ds_tensor) == share
-        assert torch.equal(parameter.ds_tensor[: len(local)], local)
+    assert oracle.is_released(model)
+    stage = engine.state.stage
+    stored = dict(zip(model.parameters(), stock.parameters(), strict=True))
+    holders = stage.holders(stored)
+    assert len(holders) == 3 + len(model.model.layers)  # the embedding, the last norm, the head, and a flat a block
+    for holder in holders:
+        parts = [stored[one].detach().bfloat16().flatten() for one in stored if stage.holder(one) is holder]
+        whole = torch.cat([nn.functional.pad(part, (0, -len(part) % 8 if len(parts) > 1 else 0)) for part in parts])
+        share = -(-len(whole) // 3)
+        local = whole[engine.rank * share :][:share]
+        assert len(holder.ds_tensor) == share
+        assert torch.equal(holder.ds_tensor[: len(local)], local)
 
 
 def test_each_rank_holds_its_slice_and_fp32_buffers_stay_fp32(tmp_path, llama, data):
@@ -216,21 +222,18 @@ def count_whole_weights(run):
 
     from zlaunch.tensors.reader import WeightFiles
     from zlaunch.training.loop import train_rank
-    from zlaunch.zero import engine
+    from zlaunch.zero.internals.stage import Stage
 
     storages, alive = [], []
 
-    def watched(function):
-        def call(*arguments):
-            tensor = function(*arguments)
-            storages.append(weakref.ref(tensor.untyped_storage()))
-            alive.append(sum(storage() is not None for storage in storages))
-            return tensor
+    def watched(tensor):
+        storages.append(weakref.ref(tensor.untyped_storage()))
+        alive.append(sum(storage() is not None for storage in storages))
+        return tensor
 
-        return call
-
-    WeightFiles.read = watched(WeightFiles.read)
-    engine.safe_get_full_fp32_param = watched(engine.safe_get_full_fp32_param)
+    read, gathered = WeightFiles.read, Stage.gathered
+    WeightFiles.read = lambda *arguments: watched(read(*arguments))
+    Stage.gathered = lambda *arguments: map(watched, gathered(*arguments))
     train_rank(run)
     assert len(alive) >= 75
     assert max(alive) <= 4

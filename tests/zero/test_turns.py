@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import jobs
+from tests.support import jobs, oracle
 from tests.support.sweeps import sweep
 from tests.zero.test_engine import begin
 from zlaunch.models.component import Component, make_placeholder
@@ -66,8 +66,7 @@ def train_in_turns(run):
     is_exact = spec.train.precision == "fp32"
     models, plain = two_stacks(PRECISIONS[spec.train.precision]), two_stacks()
     optimizer = plain_optimizer(name, plain) if is_exact else None
-    engine.prepare({key: unloaded(models[key], plain[key]) for key in models})
-    engine.keep_gathered(spec.zero.resident)
+    engine.prepare({key: unloaded(models[key], plain[key]) for key in models}, resident=spec.zero.resident)
     has_prefetched = []
 
     def loss(turn, step, part):
@@ -91,9 +90,9 @@ def train_in_turns(run):
         parts = range(2 if step > 4 else 1)
         losses = [partial(loss, turn, step, part) for part in parts]
         outcome = engine.step(losses, 1 if name == "prodigy" else RATE, frozenset(models) - {turn})
-        assert spec.zero.resident or not any(one.numel() for one in nn.ModuleDict(models).parameters())
+        assert spec.zero.resident or oracle.is_released(*models.values())
         for kind in engine.state.kinds:  # what a checkpoint reads
-            assert all(values.isfinite().all() for values in engine.state.slices(kind).values())
+            assert all(values.isfinite().all() for _, values in engine.state.slices(kind))
 
         # The plain models take the engine's weights if they have no optimizer, and so still give the gradient's norm.
         sum(loss_of(plain[turn], step, rank, part) for rank in range(engine.ranks) for part in parts).backward()

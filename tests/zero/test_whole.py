@@ -58,8 +58,7 @@ def encode_and_train(run):
     dtype = PRECISIONS[spec.train.precision]
     plain, whole = plain_and_whole()
     network = Branching().to(dtype)
-    engine.prepare({"vae": whole, "network": Component(network, {}, read=None)}, checks_calls=True)
-    engine.keep_gathered(spec.zero.resident)
+    engine.prepare({"vae": whole, "network": Component(network, {}, read=None)}, True, resident=spec.zero.resident)
 
     def loss(frames):
         encoded = whole.module(frames)

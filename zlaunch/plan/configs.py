@@ -99,7 +99,7 @@ def _gathering(sizes: ModelSizes) -> dict[str, int]:
     return {
         "stage3_prefetch_bucket_size": sizes.largest_block,
         "stage3_max_live_parameters": sizes.max_live_parameters,
-        # A block is gathered in one collective, so keeping its small tensors would save none.
+        # A block's small tensors are gathered in its flat, so keeping them would save no collective.
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
     }

@@ -23,7 +23,7 @@ from zlaunch.files import fsync
 from zlaunch.spec import Spec
 from zlaunch.spec.load import stored_spec
 from zlaunch.spec.paths import hub_commit
-from zlaunch.tensors.reader import TensorInfo
+from zlaunch.tensors.reader import TensorInfo, TensorStream
 from zlaunch.tensors.writer import write_tensors
 
 FORMAT = "zlaunch-checkpoint"
@@ -162,10 +162,14 @@ def span(size: int, rank: int, ranks: int) -> range:
     return range(min(size, rank * share), min(size, (rank + 1) * share))
 
 
-def write_slices(folder: Path, rank: int, kind: str, slices: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+def write_slices(
+    folder: Path, rank: int, ranks: int, kind: str, shapes: Mapping[str, torch.Size], slices: TensorStream
+) -> dict[str, Any]:
+    """Writes a rank's `span` of each of the parameters that have these whole shapes."""
     path = folder / _file_name(kind, rank)
-    filled = {name: values for name, values in slices.items() if len(values)}
-    write_tensors(path, {name: TensorInfo.of(values) for name, values in filled.items()}, filled.items(), math.inf)
+    sizes = {name: len(span(shape.numel(), rank, ranks)) for name, shape in shapes.items()}
+    layout = {name: TensorInfo((size,), torch.float32) for name, size in sizes.items() if size}
+    write_tensors(path, layout, ((name, values) for name, values in slices if sizes[name]), math.inf)
     return _synced(path)
 
 

@@ -82,7 +82,7 @@ class Training:
                 encode(Inference(self.engine, spec), records)
         records.stage("Loading the weights into partitions")
         kept = {name: component for name, component in components.items() if component.is_kept}
-        self.engine.prepare(kept, checks_calls, spec.lora.plus_ratio if spec.lora else None)
+        self.engine.prepare(kept, checks_calls, spec.lora.plus_ratio if spec.lora else None, float(spec.zero.resident))
         self.checkpoints = Checkpoints(self.engine, run, record, records, exporter)
         self.position = Position()
 

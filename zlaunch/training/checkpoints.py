@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -32,7 +33,7 @@ from zlaunch.tensors.checkpoint import (
     write_manifest,
     write_slices,
 )
-from zlaunch.tensors.reader import is_finite
+from zlaunch.tensors.reader import TensorStream, is_finite
 from zlaunch.zero.engine import FAILURE, Engine, RankFailed
 
 # A rise of the validation loss counts once it is larger than both of these.
@@ -220,18 +221,16 @@ class Checkpoints:
         return list(results)
 
     def _write(self, draft: Path, kind: str) -> dict[str, Any]:
-        slices = self._engine.state.slices(kind)
-        if (ema := self._engine.state.ema) and ema.is_half_swapped:
-            raise NotSaved("an error has left the weights mixed with their EMA.")
-        for name, values in slices.items():
-            if not is_finite(values):  # It would push out the checkpoints that are still good.
-                what = name if kind == "weights" else f"the {kind} of {name}"
-                raise NotSaved(
-                    f"{what} holds NaN or infinity. Lower train.learning_rate, and keep train.max_grad_norm above 0."
-                )
-        self._run.check_is_ours()
-        draft.mkdir(parents=True, exist_ok=True)
-        return write_slices(draft, self._engine.rank, kind, slices)
+        engine = self._engine
+        slices = engine.state.slices(kind)
+        try:
+            if (ema := engine.state.ema) and ema.is_half_swapped:
+                raise NotSaved("an error has left the weights mixed with their EMA.")
+            self._run.check_is_ours()
+            draft.mkdir(parents=True, exist_ok=True)
+            return write_slices(draft, engine.rank, engine.ranks, kind, engine.state.shapes, _finite(kind, slices))
+        finally:
+            deque(slices, maxlen=0)  # The other ranks' slices need this one's, even if it has failed.
 
     def _commit(self, draft: Path, final: Path, position: Position, files: dict[str, Any]) -> None:
         state = self._engine.state
@@ -367,3 +366,13 @@ def _is_found(base: KnownBase, checkpoint: Path) -> bool:
         return bool(base.find(checkpoint))
     except UsageError:
         return False
+
+
+def _finite(kind: str, slices: TensorStream) -> TensorStream:
+    for name, values in slices:
+        if not is_finite(values):  # It would push out the checkpoints that are still good.
+            what = name if kind == "weights" else f"the {kind} of {name}"
+            raise NotSaved(
+                f"{what} holds NaN or infinity. Lower train.learning_rate, and keep train.max_grad_norm above 0."
+            )
+        yield name, values

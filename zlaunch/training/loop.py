@@ -199,7 +199,6 @@ class Loop(Training):
         self._task.shrink_activations(self.engine.device)
         if self._spec.train.compile is True:
             compile_blocks(self._task.components.values())
-        self.engine.keep_gathered(self._spec.zero.resident)
 
     def _begin(self, start: int) -> None:
         """Resumes from the checkpoint, or else evaluates the untrained models."""

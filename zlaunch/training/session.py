@@ -116,7 +116,6 @@ class Session:
         self._records.emit("begin", derived=derived, steps=self._steps, unit="examples")
         self._has_begun_loading = True
         training = Training(plan.spec, self._run, record, self._records, components, exporter, checks_calls=True)
-        training.engine.keep_gathered(plan.spec.zero.resident)
         training.engine.stop_request = lambda: STOP.number
         if start:
             training.position = training.checkpoints.restore(start)

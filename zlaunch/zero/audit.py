@@ -2,13 +2,12 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from deepspeed.utils import z3_leaf_module
 from torch import nn
 
 from zlaunch.compat.pytorch import autograd_nodes, is_in_backward_pass
@@ -48,20 +47,30 @@ def check_can_be_whole(name: str, module: nn.Module, root: nn.Module) -> None:
         )
 
 
-def check_is_partitioned(stage: Stage) -> None:
-    whole = [name for name, parameter in stage.engine.module.named_parameters() if not is_partitioned(parameter)]
-    if whole and stage.engine.zero_optimization_stage() == 3:
-        raise ZlaunchError(f"These parameters are not partitioned: {some_of(whole)}. Add them before `prepare`.")
+def check_is_unpartitioned(root: nn.Module) -> None:
+    if early := [name for name, parameter in root.named_parameters() if is_partitioned(parameter)]:
+        raise ZlaunchError(f"{some_of(early)} are partitioned already. Build the models outside `deepspeed.zero.Init`.")
+
+
+def check_none_is_missed(stage: Stage) -> None:
+    """Each weight is partitioned, or resident by the plan."""
+    missed = [
+        name
+        for name, parameter in stage.root.named_parameters()
+        if parameter not in stage.resident and not is_partitioned(stage.holder(parameter))
+    ]
+    if missed:
+        raise ZlaunchError(f"These parameters are not partitioned: {some_of(missed)}. Add them before `prepare`.")
 
 
 def check_engine(stage: Stage) -> None:
-    check_is_partitioned(stage)
-    parameters = dict(stage.engine.module.named_parameters())
+    check_none_is_missed(stage)
+    parameters = dict(stage.root.named_parameters())
     optimized = stage.optimized_parameters()
-    strays = [name for name, parameter in parameters.items() if parameter.requires_grad != (parameter in optimized)]
+    strays = [name for name, one in parameters.items() if one.requires_grad != (stage.holder(one) in optimized)]
     if strays:
         raise ZlaunchError(f"The optimizer and requires_grad disagree on {some_of(strays)}. Freeze before `prepare`.")
-    inside = set(parameters.values())
+    inside = set(stage.holders(parameters.values()))
     if outside := _holders(lambda parameter: is_partitioned(parameter) and parameter not in inside):
         raise ZlaunchError(
             f"{some_of(outside)} is partitioned but not in the engine, so its weights would be empty when it runs. "
@@ -74,18 +83,20 @@ def check_gradients_were_reduced(stage: Stage, trained: dict[str, nn.Parameter])
     if left := [name for name, parameter in trained.items() if stage.is_unreduced(parameter)]:
         raise ZlaunchError(
             f"The gradients of {some_of(left, 2)} were not reduced, so they would not train. "
-            "Each of the model's blocks must take a floating-point tensor as an argument of its own."
+            "Each of the model's blocks must be called, with a floating-point tensor as an argument of its own, before "
+            "its weights are used in any other way."
         )
 
 
-def check_loss(loss: torch.Tensor, root: nn.Module) -> None:
+def check_loss(loss: torch.Tensor, stage: Stage) -> None:
     """A parameter that the loss depends on, and the engine lacks, would gather gradients and never change."""
     if not torch.is_tensor(loss) or loss.ndim or not loss.grad_fn:
         raise ZlaunchError(
             "The loss must be one number, in a tensor that comes from the models that train. Return a sum."
         )
     leaves = (getattr(node, "variable", None) for node in autograd_nodes(loss))
-    if strays := {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)} - set(root.parameters()):
+    inside = {*stage.root.parameters(), *stage.flat_of.values()}
+    if strays := {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)} - inside:
         raise ZlaunchError(
             f"The loss depends on {some_of(_holders(strays.__contains__)) or 'a parameter'}, which is outside "
             "the engine and would not train. Name it together with the other models, or freeze it."
@@ -116,12 +127,12 @@ class Lockstep:
     Before a module's weights are gathered, the ranks compare its number. That is one tiny collective a call.
     """
 
-    def __init__(self, root: nn.Module, timeout_seconds: int) -> None:
+    def __init__(self, root: nn.Module, blocks: Container[nn.Module], timeout_seconds: int) -> None:
         # A group of its own, so that a rank which has gone astray meets no other collective there.
         self._group = new_host_group(timeout_seconds)
         self._names = ["nothing more"]
         self._is_inside = False
-        for name, module in _gathering(root):
+        for name, module in _gathering(root, blocks):
             module.register_forward_pre_hook(partial(self._before, len(self._names)), prepend=True)
             self._names.append(name)
 
@@ -164,14 +175,14 @@ class Lockstep:
                 )
 
 
-def _gathering(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The modules that ZeRO-3 gathers for: its leaves, and the modules outside them that have weights of their own."""
-    leaf = None
+def _gathering(root: nn.Module, blocks: Container[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that ZeRO-3 gathers for: the blocks, and the modules outside them that have weights of their own."""
+    block = None
     for name, module in root.named_modules():
-        if leaf and name.startswith(leaf):
+        if block and name.startswith(block):
             continue
-        if z3_leaf_module(module):
-            leaf = f"{name}."
+        if module in blocks:
+            block = f"{name}."
             yield name, module
         elif any(True for _ in module.parameters(recurse=False)):
             yield name, module

@@ -1,7 +1,5 @@
 """One rank's handle on the job's DeepSpeed engine. Every method is collective: all ranks call it, in one order."""
 
-import bisect
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from deepspeed.utils import safe_get_full_fp32_param
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from zlaunch.adapters.methods import plus_ratios
@@ -72,17 +69,22 @@ class Engine:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
     def prepare(
-        self, components: Mapping[str, Component], checks_calls: bool = False, plus_ratio: float | None = None
+        self,
+        components: Mapping[str, Component],
+        checks_calls: bool = False,
+        plus_ratio: float | None = None,
+        resident: float = 0.0,
     ) -> None:
         """Loads all the models into partitions, under one root in one engine, and audits the outcome.
 
-        Those that must be whole are loaded beside it.
+        The `resident` share of their bytes also stays whole. Models that must be whole are loaded beside the engine.
         """
         self._earlier_peak = peak_memory(self.device)  # Stages 1 and 2 reset torch's count as they start.
         self.check_ranks_agree(Root(components))
         whole = {name: component for name, component in components.items() if component.is_whole}
         components = {name: component for name, component in components.items() if name not in whole}
         self._root = Root(components)
+        audit.check_is_unpartitioned(self._root)
         for name, component in whole.items():
             audit.check_can_be_whole(name, component.module, self._root)
             load_whole(component, self.device)
@@ -98,15 +100,15 @@ class Engine:
         ratios = plus_ratios(self._root.values(), plus_ratio)
         groups = parameter_groups(self._trained, self._train.weight_decay, scales, ratios, taken)
         config = self._accelerator.deepspeed_plugin.deepspeed_config
-        stage = Partitioned(config) if config["zero_optimization"]["stage"] == 3 else Replicated()
+        blocks = [block for component in components.values() for block in component.blocks(self._root)]
+        is_stage_3 = config["zero_optimization"]["stage"] == 3
+        stage = Partitioned(config, self._root, blocks, resident) if is_stage_3 else Replicated(self._root, blocks)
         self._stage = stage
-        for component in components.values():
-            for block in component.blocks(self._root):
-                stage.add_block(block)
-        self._bytes = {parameter: parameter.nbytes for parameter in self._root.parameters()}
-        rounded = load_models(stage, components.values(), config, self.device, PRECISIONS[self._train.precision])
-        optimizer = make_optimizer(groups, self._train)
-        stage.start(self._root, lambda: self._accelerator.prepare(self._root, optimizer)[0])
+        group_of = {parameter: number for number, one in enumerate(groups) for parameter in one["params"]}
+        dtype = PRECISIONS[self._train.precision]
+        rounded = load_models(stage, components.values(), config, self.device, dtype, group_of)
+        optimizer = make_optimizer([one | {"params": stage.holders(one["params"])} for one in groups], self._train)
+        stage.start(lambda module: self._accelerator.prepare(module, optimizer)[0])
         self._deepspeed = stage.engine
         audit.check_engine(stage)
         unround_masters(stage, rounded, self.device)
@@ -117,7 +119,7 @@ class Engine:
         from_files = {tensor for component in components.values() for tensor in component.origins}
         self.state = State(stage, self._train, self._trained, shapes, Buffers(self._root, from_files, self.device))
         self._deepspeed.train()
-        self._lockstep = audit.Lockstep(self._root, self._timeout) if checks_calls else None
+        self._lockstep = audit.Lockstep(self._root, stage.flats, self._timeout) if checks_calls else None
         if checks_calls:
             audit.refuse_state_dicts(self._root)
         self._has_stepped = False
@@ -130,13 +132,6 @@ class Engine:
 
     def check_ranks_agree(self, root: Root) -> None:
         audit.check_ranks_agree(root, self._hosts)
-
-    def keep_gathered(self, share: Any) -> None:
-        """Keeps that share of the weights' bytes gathered between uses. Call it once."""
-        if share:
-            parameters = list(self._root.parameters())
-            ends = list(itertools.accumulate(self._bytes[parameter] for parameter in parameters))
-            self._stage.keep_gathered(parameters[: bisect.bisect(ends, share * ends[-1])])
 
     def step(self, losses: Losses, rate: float | Mapping[str, float], idle: frozenset[str] = frozenset()) -> StepResult:
         """Makes one update, on the sum of all ranks' `losses`. Every rank must give equally many.
@@ -248,8 +243,8 @@ class Engine:
         All ranks must exhaust it.
         """
         yield from self.state.buffers.to_export().items()
-        for name, parameter in self._trained.items():
-            yield name, safe_get_full_fp32_param(parameter)
+        for name, whole in zip(self._trained, self.state.whole_weights(), strict=True):
+            yield name, whole
             group.catch_up(self.device)
 
     def sum(self, value: float | torch.Tensor) -> float:
@@ -338,11 +333,12 @@ class Engine:
             with self._as_zero3(), during(Activity.TRAINING):
                 loss = self._forward(compute)
                 if self._lockstep and not self._has_stepped:
-                    audit.check_loss(loss, self._root)
+                    audit.check_loss(loss, self._stage)
                 self._deepspeed.backward(loss * self.ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks.
             audit.check_gradients_were_reduced(self._stage, self._trained)
             self._deepspeed.step()
             total += loss.detach()
+        self._stage.after_update()
         return total
 
     def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> StepResult:

@@ -69,12 +69,10 @@ class Inference:
     @contextmanager
     def _partitioned(self, model: Component, root: Root) -> Iterator[Run]:
         config = inference_config(self._spec, ModelSizes.of([model]))
-        stage = Partitioned(config)
-        for block in model.blocks():
-            stage.add_block(block)
-        load_models(stage, [model], config, self.device, PRECISIONS[self._spec.train.precision])
-        stage.start(root, lambda: deepspeed.initialize(model=root, config=config)[0])
-        audit.check_is_partitioned(stage)
+        stage = Partitioned(config, root, model.blocks())
+        load_models(stage, [model], config, self.device, PRECISIONS[self._spec.train.precision], group_of={})
+        stage.start(lambda module: deepspeed.initialize(model=module, config=config)[0])
+        audit.check_none_is_missed(stage)
 
         def run(work: Callable[[], Any]) -> Any:
             results = []
@@ -84,6 +82,8 @@ class Inference:
 
         yield run
         stage.engine.destroy()
+        for flat in set(stage.flat_of.values()):
+            unpartition(flat, flat.new_empty(0))
 
 
 def _call(work: Callable[[], Any]) -> Any:

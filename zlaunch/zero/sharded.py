@@ -32,11 +32,11 @@ class Hybrid(Sharded, torch.optim.AdamW, ABC):
 
     def __init__(self, groups: Groups, train: TrainSpec) -> None:
         super().__init__(groups, lr=0.0, fused=True, **settings_of(train))
-        self._taken = [parameter for group in groups if group["is_taken"] for parameter in group["params"]]
+        self._taken = {holder for group in groups if group["is_taken"] for holder in group["params"]}
 
     def attach(self, stage: Stage, shapes: Mapping[nn.Parameter, torch.Size], device: torch.device) -> None:
         super().attach(stage, shapes, device)
-        self.pieces = {parameter: stage.piece(parameter) for parameter in self._taken}
+        self.pieces = {one: stage.piece(one) for one in shapes if stage.holder(one) in self._taken}
         self.taken: dict[torch.Tensor, list[nn.Parameter]] = {}  # by master
         for parameter in self.pieces:
             self.taken.setdefault(self.master_of(parameter), []).append(parameter)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.models.component import trains
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tensors.checkpoint import Checkpoint, Counters
-from zlaunch.tensors.reader import checksum
+from zlaunch.tensors.reader import TensorStream, checksum
 from zlaunch.zero.internals.stage import Stage
 from zlaunch.zero.optimizer_state import OptimizerState
 
@@ -52,10 +53,15 @@ class State:
             optimizer=self.optimizer.scalars,
         )
 
-    def slices(self, kind: str) -> dict[str, torch.Tensor]:
-        """This rank's slices of one kind, after an update. The call is collective, and below stage 3 it copies."""
+    def slices(self, kind: str) -> TensorStream:
+        """This rank's slices of one kind, after an update. They are gathered as they are asked for, by all ranks."""
         values = self.optimizer.values if kind in self.optimizer.kinds else self._weights
-        return {name: self.stage.stored_slice(one, values(kind, one)) for name, one in self._trained.items()}
+        return zip(self._trained, self.stage.stored_slices(self._trained.values(), partial(values, kind)), strict=True)
+
+    def whole_weights(self) -> Iterator[torch.Tensor]:
+        """The fp32 weights that the models compute with, which may be the EMA."""
+        kind = "ema" if self.ema and self.ema.is_swapped else "weights"
+        return self.stage.gathered(self._trained.values(), partial(self._weights, kind))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         checkpoint.check_shapes(self.shapes)

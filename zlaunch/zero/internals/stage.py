@@ -1,37 +1,32 @@
-"""What `Engine` needs of DeepSpeed's optimizers, which lay their state out differently at each ZeRO stage.
+"""What `Engine` needs of DeepSpeed's optimizers, which lay their state out differently at each ZeRO stage."""
 
-The hooks at the end find the moment in a backward pass at which all of a block's gradients exist.
-"""
-
-import inspect
+import bisect
+import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.partitioned_param_coordinator import ZeRoTraceMode
-from deepspeed.utils import set_z3_leaf_module
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from zlaunch.compat import patch
-from zlaunch.compat.pytorch import all_gather_flat, is_in_backward_pass
-from zlaunch.models.component import trains
 from zlaunch.tensors.checkpoint import span
-from zlaunch.zero.internals import SAVED_COUNTERS, is_partitioned
+from zlaunch.zero.internals import SAVED_COUNTERS
+from zlaunch.zero.internals.flats import Flat, give_watchable_inputs, join_gradients
+from zlaunch.zero.internals.gathering import EngineRoot, Resident, saving_no_weights
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _COORDINATOR = "_PartitionedParameterCoordinator"  # before its private names
 _TRACE = ("__trace_mode", "__submodule_order", "__param_order", "__step_id_module_fetched_for")
+
+Values = Callable[[nn.Parameter], torch.Tensor]  # gives those of this rank's piece of a parameter
 
 
 class Piece(NamedTuple):
@@ -47,20 +42,51 @@ class Piece(NamedTuple):
 
 
 class Stage(ABC):
-    """One ZeRO stage. It is made before the models are loaded, and every method may be collective."""
+    """One ZeRO stage. It is made before the models are loaded, and every method may be collective.
+
+    The `resident` parameters are whole at all times. Of those, DeepSpeed never sees the frozen ones. It has any other
+    parameter by its holder: a flat if it is in one of the `blocks`, and else the parameter itself.
+    """
 
     engine: Any  # DeepSpeed's
 
-    @abstractmethod
-    def add_block(self, block: nn.Module) -> None:
-        """Has a block's gradients reduced together, so that ranks may take different paths in it, as experts do."""
+    def __init__(self, root: nn.Module, blocks: Iterable[nn.Module], resident: Iterable[nn.Parameter]) -> None:
+        self.root = root
+        self.resident = set(resident)
+        self.flats: dict[nn.Module, list[Flat]] = {block: [] for block in blocks}
+        self.flat_of: dict[torch.Tensor, Flat] = {}  # by member
+        self._shapes = {parameter: parameter.shape for parameter in root.parameters()}
+        self._engine_root = EngineRoot(root)
+
+    def takes(self, parameter: nn.Parameter) -> bool:
+        """Whether DeepSpeed is to have this parameter."""
+        return parameter.requires_grad or parameter not in self.resident
+
+    def add_flat(self, block: nn.Module, flat: Flat) -> None:
+        self.flats[block].append(flat)
+        self.flat_of |= dict.fromkeys(flat.places, flat)
+
+    def holder(self, parameter: nn.Parameter) -> nn.Parameter:
+        return self.flat_of.get(parameter, parameter)
+
+    def holders(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        return list(dict.fromkeys(map(self.holder, parameters)))
 
     @abstractmethod
-    def place(self, parameter: nn.Parameter) -> None:
+    def place(self, holder: nn.Parameter) -> None:
         """Gives every rank its part of rank 0's values."""
 
-    def start(self, root: nn.Module, make_engine: Callable[[], Any]) -> None:
-        self.engine = make_engine()
+    def start(self, make_engine: Callable[[nn.Module], Any]) -> None:
+        module = self._engine_root
+        module.whole.extend(self.holders(one for one in self._shapes if one in self.resident and one.requires_grad))
+        trained = {block: [flat for flat in flats if flat.requires_grad] for block, flats in self.flats.items()}
+        for block, flats in trained.items():
+            if flats and self._is_resident(block):
+                give_watchable_inputs(block, trains=True)
+        self.engine = make_engine(module)
+        for block, flats in trained.items():
+            if flats:
+                join_gradients(block, flats)
         if self._scaler:
             # Otherwise it raises a bare Exception in the middle of a step.
             patch(self._scaler, "raise_error_at_min_scale", False)
@@ -74,31 +100,49 @@ class Stage(ABC):
     @abstractmethod
     def optimized_parameters(self) -> set[nn.Parameter]: ...
 
-    @abstractmethod
     def is_unreduced(self, parameter: nn.Parameter) -> bool:
-        """Whether the last backward pass left this parameter's gradient unreduced."""
+        """Whether the last backward pass left this parameter's gradient outside its flat."""
+        return parameter.grad is not None and parameter in self.flat_of
 
     @abstractmethod
     def masters(self) -> list[torch.Tensor]:
         """This rank's fp32 copy of what trains, in a few flat tensors."""
 
-    @abstractmethod
     def piece(self, parameter: nn.Parameter) -> Piece:
         """Finds a parameter in `masters`. The ranks' pieces of it follow each other."""
+        piece = self._piece_of_holder(self.holder(parameter))
+        if parameter not in self.flat_of:
+            return piece
+        place = self.flat_of[parameter].places[parameter]
+        start, stop = max(piece.elements.start, place.start), min(piece.elements.stop, place.stop)
+        if start >= stop:
+            return Piece(piece.master, 0, range(0))
+        elements = range(start - place.start, stop - place.start)
+        return Piece(piece.master, piece.start + start - piece.elements.start, elements)
 
-    @abstractmethod
-    def stored_slice(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
-        """From the values of this rank's piece, those that it writes to a checkpoint, the same at every stage."""
+    def gathered(self, parameters: Iterable[nn.Parameter], values: Values) -> Iterator[torch.Tensor]:
+        """The whole of each parameter's fp32 `values`, gathered by holder as it is asked for."""
+        waiting: dict[nn.Parameter, torch.Tensor] = {}
+        for parameter in parameters:
+            if parameter not in waiting:
+                waiting |= self._gather(self.holder(parameter), values)
+            # A view would keep the whole flat alive.
+            yield waiting.pop(parameter).clone() if parameter in self.flat_of else waiting.pop(parameter)
+
+    def stored_slices(self, parameters: Iterable[nn.Parameter], values: Values) -> Iterator[torch.Tensor]:
+        """Of each parameter's `values`, those that this rank writes to a checkpoint, the same at every stage."""
+        for whole in self.gathered(parameters, values):
+            stored = span(whole.numel(), dist.get_rank(), dist.get_world_size())
+            yield whole.view(-1)[stored.start : stored.stop]
 
     @abstractmethod
     def compute_with_masters(self) -> None:
         """Passes a change of `masters` on to the weights that the models use."""
 
-    @abstractmethod
-    def keep_gathered(self, parameters: Iterable[nn.Parameter]) -> None: ...
+    def after_update(self) -> None:  # noqa: B027 (below stage 3, DeepSpeed does it)
+        """Gathers the resident weights that DeepSpeed's step has changed."""
 
-    @abstractmethod
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027 (only stage 3 gathers)
         """Frees the weights that were gathered or prefetched."""
 
     @property
@@ -158,120 +202,96 @@ class Stage(ABC):
     def _scaler(self) -> Any:
         return self.engine.optimizer.loss_scaler if self.engine.fp16_enabled() else None
 
+    @abstractmethod
+    def _piece_of_holder(self, holder: Any) -> Piece: ...
+
+    def _is_resident(self, module: nn.Module) -> bool:
+        return self.resident.issuperset(module.parameters())
+
+    def _gather(self, holder: nn.Parameter, values: Values) -> dict[nn.Parameter, torch.Tensor]:
+        """Each rank fills its pieces in. A sum of their bits then needs no word on where the others' lie."""
+        size = holder.size_in_all if isinstance(holder, Flat) else self._shapes[holder].numel()
+        whole = torch.zeros(size, dtype=torch.float32, device=holder.device)
+        views = dict(holder.views(whole)) if isinstance(holder, Flat) else {holder: whole.view(self._shapes[holder])}
+        for parameter, view in views.items():
+            if elements := self.piece(parameter).elements:
+                view.view(-1)[elements.start : elements.stop] = values(parameter)
+        dist.all_reduce(whole.view(torch.int32))
+        return views
+
 
 class Replicated(Stage):
     """Stages 1 and 2: every rank has the whole weights, and optimizes one stretch of them, laid end to end."""
 
-    def __init__(self) -> None:
-        self._in_blocks: set[nn.Parameter] = set()
-        self._unreduced: set[nn.Parameter] = set()
+    def __init__(self, root: nn.Module, blocks: Iterable[nn.Module]) -> None:
+        super().__init__(root, blocks, resident=root.parameters())
 
-    def add_block(self, block: nn.Module) -> None:
-        set_z3_leaf_module(block, True)  # only a mark at these stages, for `Lockstep`
-        if trains(block):
-            parameters = [parameter for parameter in block.parameters() if parameter.requires_grad]
-            self._in_blocks.update(parameters)
-            _give_watchable_inputs(block)
-            after_last_use(block, partial(self._reduce_in_order, parameters))
-
-    def place(self, parameter: nn.Parameter) -> None:
+    def place(self, holder: nn.Parameter) -> None:
         """DeepSpeed broadcasts the parameters when it starts."""
 
-    def start(self, root: nn.Module, make_engine: Callable[[], Any]) -> None:
-        # The engine would cast every parameter to the training type, a VAE's and QLoRA's scales too.
-        frozen = {parameter: parameter.data for parameter in root.parameters() if not parameter.requires_grad}
-        for parameter, values in frozen.items():
-            dist.broadcast(values.view(-1).view(torch.uint8), src=0)
-            parameter.data = values.new_empty(1)
-        super().start(root, make_engine)
-        for parameter, values in frozen.items():
-            parameter.data = values
+    def start(self, make_engine: Callable[[nn.Module], Any]) -> None:
+        super().start(make_engine)
+        for flat in itertools.chain.from_iterable(self.flats.values()):
+            flat.bind()  # DeepSpeed has moved it into a buffer of its own.
         optimizer = self.engine.optimizer
         self._is_bf16 = isinstance(optimizer, BF16_Optimizer)  # stage 1 has another class for it, with other names
         groups = optimizer.bf16_groups if self._is_bf16 else optimizer.bit16_groups
-        self._group_of = {parameter: index for index, group in enumerate(groups) for parameter in group}
-        if not self._is_bf16:
-            self._process = optimizer.process_gradients
-            patch(optimizer, "process_gradients", self._process_unless_in_a_block)
+        self._group_of = {holder: index for index, group in enumerate(groups) for holder in group}
 
     def optimized_parameters(self) -> set[nn.Parameter]:
         return set(self._group_of)
-
-    def is_unreduced(self, parameter: nn.Parameter) -> bool:
-        return parameter in self._unreduced
 
     def masters(self) -> list[torch.Tensor]:
         optimizer = self.engine.optimizer
         return optimizer.fp32_groups_flat_partition if self._is_bf16 else optimizer.single_partition_of_fp32_groups
 
-    def piece(self, parameter: Any) -> Piece:
-        mapping = parameter._hp_mapping
-        if not mapping:
-            return Piece(self._group_of[parameter], 0, range(0))
-        in_parameter = mapping.lp_fragment_address
-        elements = range(in_parameter.start, in_parameter.start + in_parameter.numel)
-        return Piece(self._group_of[parameter], mapping.hp_fragment_address.start, elements)
-
-    def stored_slice(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
-        whole = torch.zeros(parameter.numel(), dtype=torch.float32, device=parameter.device)
-        elements = self.piece(parameter).elements
-        whole[elements.start : elements.stop] = values
-        dist.all_reduce(whole)
-        stored = span(len(whole), dist.get_rank(), dist.get_world_size())
-        return whole[stored.start : stored.stop].to("cpu", copy=True)
-
     def compute_with_masters(self) -> None:
         self.engine.optimizer.update_lp_params()
 
-    def keep_gathered(self, parameters: Iterable[nn.Parameter]) -> None:
-        """The parameters are whole already."""
-
-    def release(self) -> None:
-        """Nothing is gathered."""
-
-    def _process_unless_in_a_block(self, parameter: nn.Parameter, group: int) -> None:
-        if parameter in self._in_blocks:
-            self._unreduced.add(parameter)
-        else:
-            self._process(parameter, group)
-
-    def _reduce_in_order(self, parameters: list[nn.Parameter]) -> None:
-        """DeepSpeed reduces gradients in the order in which they come, and would add up those of different experts."""
-        for parameter in parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            if not self._is_bf16:
-                self._process(parameter, self._group_of[parameter])
-        self._unreduced.difference_update(parameters)
+    def _piece_of_holder(self, holder: Any) -> Piece:
+        mapping = holder._hp_mapping
+        if not mapping:
+            return Piece(self._group_of[holder], 0, range(0))
+        in_holder = mapping.lp_fragment_address
+        elements = range(in_holder.start, in_holder.start + in_holder.numel)
+        return Piece(self._group_of[holder], mapping.hp_fragment_address.start, elements)
 
 
 class Partitioned(Stage):
-    """Stage 3: each rank holds a slice of every parameter."""
+    """Stage 3: each rank holds a slice of every holder. `resident` is the share of the weights that is also whole."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        # DeepSpeed's F.linear keeps the input of every frozen layer, and is slow. `_saving_no_weights` does its job.
-        self._config = config | {"zero_optimization": config["zero_optimization"] | {"memory_efficient_linear": False}}
-        self._gathers = dist.get_world_size() > 1 or "offload_param" in config["zero_optimization"]
+    def __init__(self, config: dict[str, Any], root: nn.Module, blocks: list[nn.Module], resident: float = 0.0) -> None:
+        super().__init__(root, blocks, _first_bytes(root, blocks, resident))
+        # Gathered alone, a flat arrives in its place, with no buffer to copy it out of. Only `zero.Init` is told so,
+        # since the engine would then prefetch no more than one.
+        zero = {"stage3_allgather_sequential": True} | config["zero_optimization"]
+        # DeepSpeed's F.linear keeps the input of every frozen layer, and is slow. `saving_no_weights` does its job.
+        self._config = config | {"zero_optimization": zero | {"memory_efficient_linear": False}}
+        copies = dist.get_world_size() > 1 or "offload_param" in config["zero_optimization"]
+        self._gathers = copies and not self._is_resident(root)
         self._first: Any = None
         self._traces: dict[Hashable, dict[str, Any]] = {}
         self._trace_key: Hashable = None
 
-    def add_block(self, block: nn.Module) -> None:
-        """The block becomes a ZeRO-3 leaf, so it is also gathered in one collective."""
-        set_z3_leaf_module(block, True)
-        _give_watchable_inputs(block)
-        if trains(block):
-            patch(
-                block, "register_full_backward_hook", lambda hook: after_last_use(block, partial(hook, block, (), ()))
-            )
-
-    def place(self, parameter: nn.Parameter) -> None:
-        """All parameters go through a single `zero.Init`."""
+    def place(self, holder: nn.Parameter) -> None:
+        """All holders go through a single `zero.Init`."""
         if self._first is None:
-            deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=self._config)
-            self._first = parameter
+            deepspeed.zero.Init(module=nn.ParameterList([holder]), config_dict_or_path=self._config)
+            self._first = holder
         else:
-            self._first.convert_to_zero_parameters([parameter])
+            self._first.convert_to_zero_parameters([holder])
+
+    def start(self, make_engine: Callable[[nn.Module], Any]) -> None:
+        module = self._engine_root
+        if not self._is_resident(self.root):
+            module.add_all_but(self.flats, self.root)
+        for block, flats in self.flats.items():
+            if not self._is_resident(block):
+                module.add_block(block, flats)
+        super().start(make_engine)
+        module.gather_on_access((one for one in self.root.modules() if not self._is_resident(one)), self.flat_of)
+        self._resident_holders = Resident(module.whole)
+        del module.whole
 
     def use_trace(self, key: Hashable) -> None:
         """DeepSpeed prefetches by one recorded order, and after any other needs two passes to record it anew."""
@@ -285,208 +305,36 @@ class Partitioned(Stage):
         self._trace_key = key
 
     def forward_context(self) -> AbstractContextManager[None]:
-        return _saving_no_weights() if self._gathers else nullcontext()
+        return saving_no_weights(self.flat_of) if self._gathers else nullcontext()
 
     def optimized_parameters(self) -> set[nn.Parameter]:
-        return {parameter for group in self.engine.optimizer.fp16_groups for parameter in group}
-
-    def is_unreduced(self, parameter: nn.Parameter) -> bool:
-        return parameter.grad is not None  # DeepSpeed takes each gradient away as it reduces it
+        return {holder for group in self.engine.optimizer.fp16_groups for holder in group}
 
     def masters(self) -> list[torch.Tensor]:
         return self.engine.optimizer.fp32_partitioned_groups_flat
-
-    def piece(self, parameter: Any) -> Piece:
-        index, start, _ = self.engine.optimizer.grad_position[self.engine.optimizer.get_param_id(parameter)]
-        return Piece(index, start, span(parameter.ds_numel, dist.get_rank(), dist.get_world_size()))
-
-    def stored_slice(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
-        return values
 
     def compute_with_masters(self) -> None:
         self.release()
         for index in range(len(self.masters())):
             self.engine.optimizer._reassign_or_swap_out_partitioned_parameters(index)
+        self.after_update()
         get_accelerator().synchronize()  # The stream that gathers does not wait for the one that wrote.
 
-    def keep_gathered(self, parameters: Iterable[Any]) -> None:
-        """Frozen parameters stay for good. Those that train stay from their first use until they change.
-
-        No setting of DeepSpeed does this: it lets go of all weights at each update, the persistent ones too.
-        """
-        self.release()
-        offload = self.engine.optimizer.parameter_offload
-        kept = list(parameters)
-        self._gathers &= len(kept) < len(list(self.engine.module.parameters()))
-        partitions = {parameter: parameter.partition for parameter in kept}
-        trained = [parameter for parameter in kept if parameter.requires_grad]
-        for parameter in kept:
-            patch(parameter, "partition", _stay)
-            if not parameter.requires_grad:
-                _gather_around_its_slice(parameter)
-        _leave_out_of_the_live_count(offload.get_param_coordinator(), set(kept))
-        others: Any = nn.ParameterList(
-            p for p in self.engine.module.parameters() if p.requires_grad or p not in partitions
-        )
-        others.ds_external_parameters = tuple
-
-        def release_the_others() -> None:
-            for parameter in trained:
-                patch(parameter, "partition", partitions[parameter])
-            offload.get_param_coordinator().release_and_reset_all(others)
-            for parameter in trained:
-                patch(parameter, "partition", _stay)
-
-        patch(offload, "partition_all_parameters", release_the_others)
+    def after_update(self) -> None:
+        self._resident_holders.gather()
 
     def release(self) -> None:
         self.engine.optimizer.empty_partition_cache()  # The engine's also collects garbage, which takes far longer.
 
-
-def _stay(*_: Any, **__: Any) -> None:
-    pass
-
-
-def _leave_out_of_the_live_count(coordinator: Any, resident: set[Any]) -> None:
-    """DeepSpeed prefetches while its count of gathered elements is under a limit. It would subtract a resident weight
-    after each use, and so come to prefetch all the others at once."""
-    count, gather, release = (
-        _COORDINATOR + name for name in ("__n_available_params", "__all_gather_params", "__release_param")
-    )
-    stock_gather = getattr(coordinator, gather)
-    stock_release = getattr(coordinator, release)
-
-    def gather_uncounted(parameters: Any, *arguments: Any) -> None:
-        arriving = (one for one in parameters if one in resident and one.ds_status == ZeroParamStatus.NOT_AVAILABLE)
-        patch(coordinator, count, getattr(coordinator, count) - sum(one.ds_numel for one in arriving))
-        stock_gather(parameters, *arguments)
-
-    def release_uncounted(parameter: Any, *arguments: Any) -> None:
-        if parameter not in resident:
-            stock_release(parameter, *arguments)
-        elif parameter.partition is not _stay:
-            parameter.partition()
-
-    patch(coordinator, gather, gather_uncounted)
-    patch(coordinator, release, release_uncounted)
+    def _piece_of_holder(self, holder: Any) -> Piece:
+        index, start, _ = self.engine.optimizer.grad_position[self.engine.optimizer.get_param_id(holder)]
+        return Piece(index, start, span(holder.ds_numel, dist.get_rank(), dist.get_world_size()))
 
 
-def _gather_around_its_slice(parameter: Any) -> None:
-    """The slice becomes a view of the whole, and so takes no memory of its own."""
-    local = parameter.ds_tensor
-    whole = all_gather_flat(local)
-    local.data = whole.view(dist.get_world_size(), len(local))[dist.get_rank()]
-    parameter.data = whole[: parameter.ds_numel].view(parameter.ds_shape)
-    patch(parameter, "ds_status", ZeroParamStatus.AVAILABLE)
-
-
-class _ViewOfWeight(NamedTuple):
-    parameter: Any
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-
-def _saving_no_weights() -> torch.autograd.graph.saved_tensors_hooks:
-    """Keeps autograd from holding on to gathered weights.
-
-    An operation may save a view of a weight for the backward pass, as a linear layer does its transpose. That view
-    would keep the gathered storage alive after DeepSpeed has released it, and by the end of the pass the whole model's.
-    Inside, such a view is saved as its place in the parameter, and is made again from the next gathered copy.
-    """
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
-
-
-def _pack(tensor: torch.Tensor) -> Any:
-    weight = tensor if tensor._base is None else tensor._base
-    # A view that was taken of an earlier gathered copy is kept as it is.
-    if is_partitioned(weight) and weight.dtype == tensor.dtype and weight.untyped_storage() is tensor.untyped_storage():
-        offset = int(tensor.storage_offset() - weight.storage_offset())
-        return _ViewOfWeight(weight, tensor.shape, tensor.stride(), offset)
-    return tensor.detach(), tensor._version
-
-
-def _unpack(saved: Any) -> torch.Tensor:
-    if isinstance(saved, _ViewOfWeight):
-        whole = _whole(saved.parameter)
-        return whole.as_strided(saved.shape, saved.stride, whole.storage_offset() + saved.offset)
-    tensor, version = saved
-    if tensor._version != version:  # torch leaves this check to the hooks
-        raise RuntimeError(
-            f"A tensor of shape {list(tensor.shape)} that the backward pass needs has been modified by an inplace "
-            "operation. Change a copy of it instead."
-        )
-    return tensor
-
-
-def _whole(parameter: Any) -> torch.Tensor:
-    if parameter.ds_status == ZeroParamStatus.AVAILABLE:
-        return parameter.data
-    # The gradient has come around the module's output, where DeepSpeed would have gathered its weights.
-    return all_gather_flat(parameter.ds_tensor.to(parameter.device))
-
-
-def _give_watchable_inputs(block: nn.Module) -> None:
-    block.register_forward_pre_hook(_with_positional_inputs, with_kwargs=True)
-    if trains(block):
-        block.register_forward_pre_hook(_with_differentiable_input)
-
-
-def after_last_use(block: nn.Module, reduce: Callable[[], None]) -> RemovableHandle:
-    """Calls `reduce` in each backward pass, once all of the block's gradients exist.
-
-    torch's backward hook needs the gradient to come through what the block returned, and a hidden state that
-    transformers has recorded goes around that. It also fires for each use of a looped block.
-    """
-    uses: WeakSet[Any] = WeakSet()  # autograd's node for each, which lives as long as its graph
-
-    def reduce_if_last(use: Any) -> None:
-        """The backward pass never reaches a use whose output was detached or dropped."""
-        use.done_in = torch._C._current_graph_task_id()
-        if not any(other.done_in != use.done_in and torch._C._will_engine_execute_node(other) for other in uses):
-            reduce()
-
-    def watch(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        places = [at for at, value in enumerate(args) if torch.is_tensor(value) and value.requires_grad]
-        if not places or not torch.is_grad_enabled():
-            return args
-        watched = dict(zip(places, _OnGradients.apply(reduce_if_last, *(args[at] for at in places)), strict=True))
-        if not is_in_backward_pass():  # not when a checkpoint is recomputed
-            uses.add(watched[places[0]].grad_fn)
-        return tuple(watched.get(at, value) for at, value in enumerate(args))
-
-    return block.register_forward_pre_hook(watch)
-
-
-class _OnGradients(torch.autograd.Function):
-    """Passes tensors through, and calls back once their gradients exist."""
-
-    @staticmethod
-    def forward(context: Any, callback: Callable[[Any], None], *tensors: torch.Tensor) -> Any:
-        context.callback = callback
-        context.done_in = None
-        context.set_materialize_grads(False)
-        return tensors
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        context.callback(context)
-        return None, *gradients
-
-
-def _with_positional_inputs(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """DeepSpeed sees the end of a block's backward pass only by its positional inputs. Without one, a frozen block
-    would stay gathered until the step ends."""
-    if args or not torch.is_grad_enabled():
-        return None
-    bound = inspect.signature(block.forward).bind(**kwargs)
-    return bound.args, bound.kwargs
-
-
-def _with_differentiable_input(_block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A block's gradients are reduced once those of its inputs exist, so it needs an input that has one."""
-    floats = [at for at, value in enumerate(args) if torch.is_tensor(value) and value.is_floating_point()]
-    if torch.is_grad_enabled() and floats and not args[floats[0]].requires_grad:
-        first = floats[0]
-        return (*args[:first], args[first].detach().requires_grad_(), *args[first + 1 :])
-    return args
+def _first_bytes(root: nn.Module, blocks: list[nn.Module], share: float) -> Iterable[nn.Parameter]:
+    """All the parameters, or those of as many blocks as that share of the bytes holds."""
+    if share >= 1:
+        return root.parameters()
+    ends = list(itertools.accumulate(sum(one.nbytes for one in block.parameters()) for block in blocks))
+    count = bisect.bisect(ends, share * sum(one.nbytes for one in root.parameters()))
+    return (parameter for block in blocks[:count] for parameter in block.parameters())

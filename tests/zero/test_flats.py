@@ -1,0 +1,108 @@
+"""The ways in which models use their blocks, whose weights DeepSpeed has as flats."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import jobs, oracle
+from tests.support.sweeps import sweep
+from tests.zero.test_engine import begin, components
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.frozen, self.linear = nn.LayerNorm(7), nn.Linear(7, 7).requires_grad_(False), nn.Linear(7, 7)
+        self.gain = nn.Parameter(torch.rand(()))
+
+    def forward(self, hidden):
+        return hidden + self.gain * self.linear(self.frozen(self.norm(hidden))).tanh()
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.rand(7))  # around the blocks
+        self.first, self.last = nn.Linear(5, 7), nn.Linear(7, 3)
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
+
+    def forward(self, values, call=lambda block, hidden: block(hidden)):
+        hidden = self.first(values) + self.shift
+        for block in self.blocks:
+            hidden = call(block, hidden)
+        return self.last(hidden).square().mean()
+
+
+def penalty(network):
+    return network.blocks[2].linear.weight.square().sum()
+
+
+USES = {
+    "plainly": lambda network, x: network(x),
+    "looped": lambda network, x: network(x, lambda block, hidden: block(block(hidden))),
+    "twice": lambda network, x: network(x) * network(2 * x),
+    "detached first": lambda network, x: network(x).detach() * network(2 * x),
+    "detached last": lambda network, x: network(x) * network(2 * x).detach(),
+    "recomputed": lambda network, x: network(x, partial(checkpoint, use_reentrant=False)),
+    "recomputed the old way": lambda network, x: network(x, partial(checkpoint, use_reentrant=True)),
+    "skipping a block": lambda network, x: network(x, lambda one, x: x if one is network.blocks[1] else one(x)),
+    "read after": lambda network, x: network(x) + penalty(network) + network.last.weight.square().sum(),
+    "read on the way": lambda network, x: network(x, lambda block, hidden: block(hidden + block.frozen.bias)),
+    "by way of the host": lambda network, x: network(x, lambda block, x: block(x.cpu().sin().to(x.device))),
+    "read before": lambda network, x: penalty(network) + network(x),
+}
+
+
+def use_in_every_way(run):
+    def build():
+        torch.manual_seed(0)
+        return Network()
+
+    def values(rank, step):
+        return torch.randn(2, 5, generator=torch.Generator().manual_seed(10 * step + rank))
+
+    engine, spec = begin(run)
+    network, plain = build(), build()
+    engine.prepare(components({"network": network}), resident=spec.zero.resident)
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.01)
+    whole = [not oracle.is_released(block) for block in network.blocks]
+    assert whole == {False: [False] * 4, 0.5: [True, True, False, False], True: [True] * 4}[spec.zero.resident]
+    # Each use has three steps, so that DeepSpeed records its order, and then prefetches by that.
+    for step, (name, use) in enumerate(one for one in USES.items() for _ in range(3)):
+        loss = partial(use, network, values(engine.rank, step).to(engine.device))
+        if name == "read before" and spec.zero.resident is True:
+            with pytest.raises(Exception, match=r"gradients of network\.blocks\.2\.linear\.weight were not reduced"):
+                engine.step([loss], 0.01)
+            return
+        engine.step([loss, loss], 0.01)
+        sum(2 * use(plain, values(rank, step)) for rank in range(engine.ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected = {f"network.{key}": one for key, one in plain.named_parameters() if one.requires_grad}
+        trained = {key: one.cpu() for key, one in engine.trained_weights()}
+        torch.testing.assert_close(trained, expected, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
+        assert [not oracle.is_released(block) for block in network.blocks] == whole
+
+
+@pytest.mark.parametrize(
+    ("device", "resident", "stage"),
+    [
+        ("cpu", 0.5, 3),
+        pytest.param("cuda", False, 3, marks=pytest.mark.gpu),
+        sweep("cpu", False, 3),
+        sweep("cpu", True, 3),
+        sweep("cpu", True, 2),
+        sweep("cpu", True, 1),
+        pytest.param("cuda", True, 3, marks=[pytest.mark.gpu, pytest.mark.sweep]),
+    ],
+)
+def test_every_use_equals_the_plain_loop(tmp_path, llama, data, device, resident, stage):
+    keys = {
+        "train": {"max_grad_norm": 0, "precision": "fp32"},
+        "zero": {"resident": resident, "stage": stage, "deepspeed": {}},
+        "launch": {"device": device, "processes": 3 if device == "cpu" else "auto"},
+    }
+    jobs.on_ranks(jobs.write_spec(tmp_path, llama, data, **keys), work=use_in_every_way)
