@@ -14,8 +14,8 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 
 import zlaunch
 from zlaunch.compat import patch
-from zlaunch.compat.pytorch import checkpoint_offset, has_pinned_memory_limits, varlen_attention
-from zlaunch.compat.versions import PRIVATE_NAMES, install_command, library_of, missing_names
+from zlaunch.compat.pytorch import checkpoint_offset, varlen_attention
+from zlaunch.compat.versions import PRIVATE_NAMES, has_pinned_memory_limits, install_command, library_of, missing_names
 
 PACKAGE = Path(zlaunch.__file__).parent
 FENCED = (PACKAGE / "compat", PACKAGE / "zero" / "internals")

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from zlaunch import host
-from zlaunch.compat.pytorch import has_pinned_memory_limits
-from zlaunch.launch.ranks import rank_environment
+from zlaunch.compat.versions import has_pinned_memory_limits
+from zlaunch.launch.environment import rank_environment
 from zlaunch.plan.hardware import Machine
 
 GB = 10**9

@@ -22,7 +22,8 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTE_MODULES = """
 import os
 from importlib.machinery import SourceFileLoader
-notes = open(f"{os.path.dirname(__file__)}/modules-{os.environ.get('RANK', 'launcher')}", "a", buffering=1)
+for_ranks = {"RANK", "ZLAUNCH_FORK_SERVER"} & os.environ.keys()
+notes = open(f"{os.path.dirname(__file__)}/modules-{'ranks' if for_ranks else 'launcher'}", "a", buffering=1)
 get_code = SourceFileLoader.get_code
 SourceFileLoader.get_code = lambda loader, name: print(loader.path, file=notes) or get_code(loader, name)
 """
@@ -107,7 +108,7 @@ def test_the_manuals_commands_run_from_the_package_and_use_nothing_of_the_checko
     assert oracle.load(home / "runs/spec/model", base).peft_config["default"].r == 16
     assert (home / "merged/model.safetensors").exists()
     assert (home / "rescued/adapter_model.safetensors").exists()
-    for process in ("launcher", "0"):
+    for process in ("launcher", "ranks"):
         loaded = (tmp_path / f"modules-{process}").read_text()
         assert f"{site}/zlaunch/tasks" in loaded
         assert f"{REPOSITORY}/zlaunch/" not in loaded

@@ -236,22 +236,26 @@ def train(
     from zlaunch.host import freezing_gc
     from zlaunch.job.context import as_follower, as_leader, locate_spec, rendezvous, upload_result
     from zlaunch.launch.multinode import Follower
+    from zlaunch.launch.preload import preloading
     from zlaunch.spec import SpecFile
 
     spec_file = SpecFile(*locate_spec(spec, overrides or ()))
     with rendezvous(spec_file, {"--restart": restart}) as nodes:
         if isinstance(nodes, Follower):
-            with as_follower(nodes, spec_file) as (folder, screen):
+            with as_follower(nodes, spec_file) as (folder, screen), preloading(spec_file.spec, nodes) as server:
                 with freezing_gc():
                     from zlaunch.job.train import follow_job
 
-                follow_job(spec_file, folder, screen, nodes)
+                follow_job(spec_file, folder, screen, nodes, server)
         else:
-            with as_leader(nodes, spec_file, restart) as (folder, screen, summary):
+            with (
+                as_leader(nodes, spec_file, restart) as (folder, screen, summary),
+                preloading(spec_file.spec, nodes) as server,
+            ):
                 with freezing_gc():
                     from zlaunch.job.train import run_job
 
-                run_job(spec_file, folder, screen, summary, nodes=nodes, accept_changes=accept_changes)
+                run_job(spec_file, folder, screen, summary, nodes=nodes, accept_changes=accept_changes, server=server)
     upload_result(nodes, spec_file.spec)
 
 

@@ -8,14 +8,16 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 PROCESS_CGROUPS = Path("/proc/self/cgroup")
+SERVER_VARIABLE = "ZLAUNCH_FORK_SERVER"  # It marks the fork server, and holds its orders.
 PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def usable_cpus() -> int:
@@ -41,6 +43,18 @@ def free_memory() -> int:
     return max(1, min(free))
 
 
+def own_memory() -> int:
+    """The bytes of RAM that this process holds, with those of its fork server, which become the ranks'."""
+    process = psutil.Process()
+    held = process.memory_info().rss
+    for child in process.children():
+        with suppress(psutil.Error):
+            if SERVER_VARIABLE in child.environ():
+                memory = child.memory_info()
+                held += memory.rss - memory.shared
+    return held
+
+
 def _memory_stat(folder: Path, names: tuple[str, ...]) -> int:
     """Sandboxes such as gVisor state a limit, and keep no statistics."""
     lines = (folder / "memory.stat").read_text().splitlines() if (folder / "memory.stat").exists() else []
@@ -62,6 +76,11 @@ def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # It died before the request was made.
         os._exit(1)
+
+
+def adopt_orphans(adopts: bool) -> bool:
+    """Sets whether a descendant whose parent ends becomes this process's child. Returns whether the kernel can."""
+    return not ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(adopts))
 
 
 @contextmanager

@@ -12,9 +12,9 @@ import pytest
 
 from tests.support import jobs
 from zlaunch.errors import UsageError
+from zlaunch.launch.environment import rank_environment
 from zlaunch.launch.multinode import Handshake, Leader
 from zlaunch.launch.nodes import Address, NodeLayout, expand_nodelist, interface_of, note_on_idle_nodes
-from zlaunch.launch.ranks import rank_environment
 from zlaunch.spec.schema import LaunchSpec
 
 SBATCH = Path(__file__).parents[2] / "examples/slurm.sbatch"

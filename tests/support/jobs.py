@@ -22,7 +22,7 @@ import yaml
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.job.train import prepare_job, run_job
 from zlaunch.launch.diagnosis import first_cause
-from zlaunch.launch.ranks import rank_environment
+from zlaunch.launch.environment import rank_environment
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile

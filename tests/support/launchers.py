@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +23,7 @@ import torch
 import yaml
 
 from tests.support import jobs
+from zlaunch.launch import preload
 from zlaunch.plan.workload import Workload
 
 
@@ -159,6 +160,7 @@ def _launch(out, err, arguments, env, setup, cwd, cold):
     # A forked child makes torch's thread pool anew at its first use. Autograd's threads for two GPUs would race there.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     SubprocessHandler._popen = lambda _, args, env: _ForkedRank(args, env=env)
+    preload.preloading = lambda *_: nullcontext()  # This launcher is its own fork server.
     if "SIMULATED_GPUS" in os.environ:
         Workload.of = partial(_in_a_child, Workload.of)
     if setup:

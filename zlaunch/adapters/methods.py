@@ -13,9 +13,12 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from zlaunch.compat.huggingface import import_bitsandbytes_only_for_its_layers
 from zlaunch.spec.schema import LoraSpec
 
 ADAPTER = "default"  # peft's name for a model's one adapter
+
+import_bitsandbytes_only_for_its_layers()
 
 
 @dataclass(frozen=True)

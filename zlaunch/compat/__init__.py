@@ -5,6 +5,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,17 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, stock)
+
+
+@contextmanager
+def hiding(package: str) -> Iterator[None]:
+    """Has a package that is not imported yet look uninstalled, for a library that would import it and never use it."""
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[package] is None:
+            del sys.modules[package]
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

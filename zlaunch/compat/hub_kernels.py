@@ -1,7 +1,7 @@
 """Keeps bitsandbytes from running code from the Hugging Face Hub. It needs no torch.
 
-On a CPU with AVX-512 in bf16, merely importing bitsandbytes downloads a kernel and runs it, and peft imports it for
-every LoRA. It has no switch for that. Without the kernel it uses its own.
+On a CPU with AVX-512 in bf16, merely importing bitsandbytes downloads a kernel and runs it. It has no switch for
+that. Without the kernel it uses its own.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
-"""The private names of transformers, diffusers, accelerate and datasets. It imports none of them when it loads."""
+"""The private names of transformers, diffusers, peft, accelerate and datasets. It imports none when it loads."""
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -189,3 +190,11 @@ def accelerate_on_cpu_ranks() -> None:
     from accelerate import DistributedType, PartialState
 
     patch(PartialState, "_prepare_backend", lambda *_, **__: ("gloo", DistributedType.MULTI_CPU))
+
+
+def import_bitsandbytes_only_for_its_layers() -> None:
+    """peft imports it for every LoRA, which takes a second, to look for layers that can't exist before that import."""
+    from peft.tuners.lora import model
+
+    for name in ("is_bnb_available", "is_bnb_4bit_available"):
+        wrap(model, name, lambda stock: "bitsandbytes" in sys.modules and stock())

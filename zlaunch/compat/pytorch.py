@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from zlaunch.compat import patch
+from zlaunch.compat import patch, patched
 
 __all__ = ["BatchNorm", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
@@ -73,11 +74,6 @@ def all_gather_flat(part: torch.Tensor) -> torch.Tensor:
     return whole
 
 
-def has_pinned_memory_limits() -> bool:
-    """Whether PYTORCH_ALLOC_CONF takes `pinned_max_round_threshold_mb` and `pinned_max_cached_size_mb`."""
-    return torch.__version__ >= "2.13"  # a TorchVersion, which compares as a version
-
-
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -116,6 +112,12 @@ def operator_schema(operator: Any) -> torch.FunctionSchema:
 def checkpoint_offset(tensor: torch.Tensor) -> int:
     """Where a tensor's storage begins in the file from which `torch.load` put it on the meta device."""
     return int(vars(tensor.untyped_storage())["_checkpoint_offset"])
+
+
+def starting_ranks_with(start: Callable[[dict[str, str]], Any]) -> AbstractContextManager[None]:
+    """Has the elastic agent give each rank's environment to `start`, and start the rank itself if that returns None."""
+    stock = SubprocessHandler._popen
+    return patched(SubprocessHandler, "_popen", lambda handler, args, env: start(env) or stock(handler, args, env))
 
 
 def watched_agent(

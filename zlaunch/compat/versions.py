@@ -31,6 +31,7 @@ PRIVATE_NAMES = {
     "deepspeed.comm.torch:": "build_shm_op",
     "deepspeed.comm.torch:TorchBackend": "new_group reduce_scatter_tensor",
     "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "bf16_groups fp32_groups_flat_partition update_lp_params",
+    "deepspeed.runtime.compiler:": "compile",
     "deepspeed.runtime.engine:DeepSpeedEngine": (
         "_backward_prologue _running_engine_backward _zero3_consolidated_16bit_state_dict client_optimizer param_names"
     ),
@@ -94,6 +95,7 @@ PRIVATE_NAMES = {
         "_exit_barrier _monitor_workers _pcontext _shutdown"
     ),
     "torch.distributed.elastic.multiprocessing.api:PContext": "TORCHELASTIC_SIGNALS_TO_HANDLE",
+    "torch.distributed.elastic.multiprocessing.subprocess_handler:SubprocessHandler": "_popen",
     "torch.nn:Module": "_backward_hooks _forward_hooks _forward_pre_hooks _non_persistent_buffers_set _parameters",
     "torch.nn.modules.batchnorm:": "_BatchNorm",
     "torch.serialization:": "_checkpoint_offset",
@@ -169,6 +171,12 @@ def has_extra(package: str) -> bool:
         return version is not None
     with _PARSING:
         return all(Library(one, version).is_supported for one in _requirements() if one.name == package)
+
+
+@cache
+def has_pinned_memory_limits() -> bool:
+    """Whether PYTORCH_ALLOC_CONF takes `pinned_max_round_threshold_mb` and `pinned_max_cached_size_mb`."""
+    return Version(metadata.version("torch")).release >= (2, 13)
 
 
 def install_command(*packages: str) -> str:

@@ -20,7 +20,7 @@ import psutil
 import yaml
 
 from zlaunch.errors import ZlaunchError
-from zlaunch.launch.ranks import FOREIGN_PREFIXES, rank_environment
+from zlaunch.launch.environment import FOREIGN_PREFIXES, rank_environment
 
 UNSTEADY_STEPS = 2
 LOSS_TOLERANCE = 0.03  # Each contender draws its own initial LoRA.

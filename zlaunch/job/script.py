@@ -16,7 +16,7 @@ from zlaunch.job.resume import StoredRun
 from zlaunch.job.rewind import drop_drafts, drop_reports, rewind
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
-from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
+from zlaunch.launch.ranks import Launch, Supervisor, run_ranks
 from zlaunch.plan.configs import write_script_configs
 from zlaunch.plan.hardware import Machine
 from zlaunch.rescue.examine import format_report, report_on, saves_in
@@ -25,7 +25,7 @@ from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.schema import TrainSpec, epochs_in
-from zlaunch.training.worker import SCRIPT_VARIABLE
+from zlaunch.training.worker import RANK_MODULE, SCRIPT_VARIABLE
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural
 

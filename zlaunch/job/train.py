@@ -18,7 +18,8 @@ from zlaunch.job.rewind import drop_drafts, rewind
 from zlaunch.launch.diagnosis import NoAnswers, OutOfMemory
 from zlaunch.launch.multinode import Follower
 from zlaunch.launch.nodes import Nodes
-from zlaunch.launch.ranks import RANK_MODULE, Launch, Supervisor, run_ranks
+from zlaunch.launch.preload import ForkServer
+from zlaunch.launch.ranks import Launch, Supervisor, run_ranks
 from zlaunch.plan.budget import Budget
 from zlaunch.plan.configs import write_configs
 from zlaunch.plan.forecast import Change, changes_for, check_disk, check_longest_row_fits, result_bytes
@@ -34,6 +35,7 @@ from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import flat
 from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import RunRecord
+from zlaunch.training.worker import RANK_MODULE
 from zlaunch.ui.plan import abridged, derived_lines, example_values, long_rows_in_words, plan_notes
 from zlaunch.ui.screen import Screen
 from zlaunch.ui.text import plural, printable
@@ -74,13 +76,14 @@ def run_job(
     nodes: Nodes | None = None,
     machine: Machine | None = None,
     accept_changes: bool = False,
+    server: ForkServer | None = None,
 ) -> Plan | None:
     """Runs the job on node 0. Each restart prepares it anew, with all the checks that the same command would make.
 
     Returns the last plan, or None if the run was finished already. `machine` stands in for the detected one.
     """
     budget = Budget(run, spec_file.spec)
-    supervisor = Supervisor(run, spec_file.spec.launch.restarts, summary, screen, screen.show, launch, nodes)
+    supervisor = Supervisor(run, spec_file.spec.launch.restarts, summary, screen, screen.show, launch, nodes, server)
     plan = prepare_job(spec_file, run, screen, summary, budget, machine=machine, accept_changes=accept_changes)
     if not plan:
         return None
@@ -182,13 +185,13 @@ def prepare_job(
     return plan
 
 
-def follow_job(spec_file: SpecFile, run: RunFolder, screen: Screen, node: Follower) -> None:
+def follow_job(spec_file: SpecFile, run: RunFolder, screen: Screen, node: Follower, server: ForkServer | None) -> None:
     """Runs the job on any node but node 0. It prepares second, so that a cache which they share is filled only once."""
 
     def attempt() -> None:
         launch = _prepare_follower(spec_file, run, screen).parsed_spec.launch
         gc.collect()
-        run_ranks(RANK_MODULE, run, launch.device, int(launch.processes), screen, node)
+        run_ranks(RANK_MODULE, run, launch.device, int(launch.processes), screen, node, server)
 
     follow_attempts(node, run, screen, attempt, f"Its result is in {run.model}.")
 

@@ -41,6 +41,11 @@ class Nodes:
     def __init__(self, timeout: int = 0) -> None:
         self.timeout = timeout  # With 0, no stall is looked for.
 
+    @property
+    def shared_interface(self) -> str | None:
+        """The interface that leads to the other nodes, if there are any."""
+        return self.interface if self.count > 1 else None
+
     def name(self, number: int) -> str:
         return f"node {number}"
 

@@ -1,46 +1,42 @@
-"""Starts this node's ranks in their environment, watches them until the job is over, and restarts them."""
+"""Starts this node's ranks, watches them until the job is over, and restarts them."""
 
 import gc
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from accelerate.utils import check_cuda_p2p_ib_support
 from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from zlaunch.compat.pytorch import SIGNALS_VARIABLE, has_pinned_memory_limits, watched_agent
+from zlaunch.compat.pytorch import SIGNALS_VARIABLE, starting_ranks_with, watched_agent
 from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.host import usable_cpus
 from zlaunch.launch import diagnosis
 from zlaunch.launch.diagnosis import Died, NeedsCache, NoAnswers, OutOfMemory, RankExit, RankFailure
+from zlaunch.launch.environment import rank_environment
 from zlaunch.launch.multinode import LeaderRestarts
 from zlaunch.launch.nodes import POLL_SECONDS, Address, Nodes
+from zlaunch.launch.preload import PYTHON, ForkServer
 from zlaunch.progress import Progress
 from zlaunch.run.events import Event, Summary, tailing_events
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import Stall, StallDetector
 from zlaunch.signals import RELAYED, recording_signals
 from zlaunch.spec.schema import LaunchSpec
-from zlaunch.training.worker import LAUNCHER_VARIABLE, RUN_VARIABLE
+from zlaunch.training.worker import LAUNCHER_VARIABLE, RANK_MODULE, RUN_VARIABLE
 
-RANK_MODULE = "zlaunch.training.rank"
 GRACE_SECONDS = 1  # for the other ranks to notice a failure, and report it
 SHUTDOWN_SECONDS = 5
 RENDEZVOUS_SECONDS = 60  # All nodes have just said that they are ready.
-# What another launcher or an accelerate config left behind would change the job.
-FOREIGN_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_", "TORCHELASTIC_", "PMI_", "OMPI_COMM_", "MV2_COMM_")
-PINNED_LIMITS = ("pinned_max_round_threshold_mb", "pinned_max_cached_size_mb")
 
-Launch = Callable[..., None]  # `run_ranks` or a stand-in, called without `nodes`
+Launch = Callable[..., None]  # `run_ranks` or a stand-in, called without `nodes` and `server`
 
 
 @dataclass
@@ -54,6 +50,7 @@ class Supervisor:
     show: Callable[[Event], None]  # It is given each event of rank 0.
     launch: Launch | None = None
     nodes: Nodes | None = None
+    server: ForkServer | None = None
 
     def __post_init__(self) -> None:
         self._deaths = 0
@@ -65,7 +62,7 @@ class Supervisor:
 
         `replan` frees memory for the next attempt and returns a note on how, or raises.
         """
-        launch = self.launch or partial(run_ranks, nodes=self.nodes)
+        launch = self.launch or partial(run_ranks, nodes=self.nodes, server=self.server)
         try:
             with tailing_events(self.run.events, self.summary.absorb, self.show):
                 launch(RANK_MODULE, self.run, settings.device, settings.processes, self.progress)
@@ -121,29 +118,51 @@ class Supervisor:
 
 
 def run_ranks(
-    module: str, run: RunFolder, device: str, ranks: int, progress: Progress, nodes: Nodes | None = None
+    module: str,
+    run: RunFolder,
+    device: str,
+    ranks: int,
+    progress: Progress,
+    nodes: Nodes | None = None,
+    server: ForkServer | None = None,
 ) -> None:
-    """Runs `python -m module` on each of this machine's ranks until all of the job's have ended, or one has failed."""
+    """Runs `python -m module` on each of this machine's ranks until all of the job's have ended, or one has failed.
+
+    They are forked from any `server` that can do so.
+    """
     nodes = nodes or Nodes()
+    variables = rank_environment(device, ranks, nodes.shared_interface)
+    if server:
+        server.wait(variables, nodes.timeout or None)
     store = None if nodes.number else _open_store(nodes.host)
     port = nodes.start(store.port if store else 0, progress)
     spec = WorkerSpec(
         role="rank",
         local_world_size=ranks,
         rdzv_handler=StaticTCPRendezvous(nodes.host, port, nodes.number, nodes.count, "zlaunch", RENDEZVOUS_SECONDS),
-        entrypoint=sys.executable,
-        args=("-P", "-m", module),  # -P keeps a datasets/ or a random.py in the user's directory from being imported.
+        entrypoint=PYTHON[0],
+        args=(*PYTHON[1:], module),
         max_restarts=0,
     )
-    variables = rank_environment(device, ranks, nodes.interface if nodes.count > 1 else None) | {
+    variables |= {
         RUN_VARIABLE: str(run.path),  # In an argument, the agent would expand `$`.
         LAUNCHER_VARIABLE: str(os.getpid()),
         SIGNALS_VARIABLE: "SIGQUIT",  # On any other, the agent would end the ranks before they have saved.
     }
+
+    def watch(pids: Mapping[int, int]) -> None:
+        if server:
+            server.close()
+        _watch(run, pids, nodes, signals, progress)
+
     try:
         # The elastic agent gives its own environment to the ranks, and takes no other.
-        with patch.dict(os.environ, variables, clear=True), recording_signals() as signals:
-            watched_agent(spec, lambda pids: _watch(run, pids, nodes, signals, progress), SHUTDOWN_SECONDS).run()
+        with (
+            patch.dict(os.environ, variables, clear=True),
+            recording_signals() as signals,
+            starting_ranks_with(server.fork) if server else nullcontext(),
+        ):
+            watched_agent(spec, watch, SHUTDOWN_SECONDS).run()
     except SignalException as error:
         raise Stopped(error.sigval) from None
     except RankFailure as failure:
@@ -225,38 +244,3 @@ def _exit_codes(pids: Mapping[int, int]) -> dict[int, int | None]:
         if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             codes[rank] = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
     return codes
-
-
-def rank_environment(device: str, ranks: int, interface: str | None = None) -> dict[str, str]:
-    """The environment variables of this node's `ranks`. `interface` leads to the other nodes, if there are any."""
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, usable_cpus() // ranks)),
-        "TOKENIZERS_PARALLELISM": "false",
-        # Left to itself, glibc puts gathered weights among long-lived memory, and the heap outgrows the whole model.
-        # So large tensors get mappings of their own, on huge pages to keep that cheap.
-        "MALLOC_MMAP_THRESHOLD_": str(2 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-        "THP_MEM_ALLOC_ENABLE": "1",
-    }
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
-    fixed = {"DS_ACCELERATOR": device, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
-    if interface:  # A cluster may have set these to its faster network. Without "=", NCCL takes eth10 for eth1.
-        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    else:
-        fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    if device == "cpu":
-        fixed["CUDA_VISIBLE_DEVICES"] = ""
-    else:
-        fixed |= _allocator_settings()
-        if not check_cuda_p2p_ib_support():  # accelerate insists on these for RTX 4000 cards.
-            defaults |= {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
-    return defaults | inherited | fixed
-
-
-def _allocator_settings() -> dict[str, str]:
-    """The user's settings replace ours for the GPU. The plan relies on those for pinned memory, so they are added."""
-    name = "PYTORCH_CUDA_ALLOC_CONF" if "PYTORCH_CUDA_ALLOC_CONF" in os.environ else "PYTORCH_ALLOC_CONF"
-    settings = [os.environ.get(name, "expandable_segments:True")]  # Each micro-batch has tensors of other sizes.
-    if has_pinned_memory_limits():  # Without them, torch rounds pinned memory up to a power of two, and never frees it.
-        settings += [f"{key}:1" for key in PINNED_LIMITS if key not in settings[0]]
-    return {name: ",".join(filter(None, settings))}

@@ -8,11 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 
 from zlaunch.errors import UsageError
-from zlaunch.host import free_memory
+from zlaunch.host import free_memory, own_memory
 from zlaunch.spec import Spec
 
 CPU_RANKS = 2
@@ -47,7 +46,7 @@ class Machine:
             gpu_name=gpus[0].name if gpus else "",
             gpu_memory=min((gpu.total_memory for gpu in gpus), default=0),
             gpus_have_bf16=all(gpu.major >= 8 for gpu in gpus),
-            host_memory=free_memory() + psutil.Process().memory_info().rss,  # A plan counts the launcher too.
+            host_memory=free_memory() + own_memory(),  # A plan counts the launcher too.
             gpu_free=tuple(free.get(f"GPU-{gpu.uuid}", gpu.total_memory) for gpu in gpus),
             unseen_gpu="" if gpus else _why_a_gpu_is_unseen(),
         )

@@ -7,7 +7,7 @@ stage3_max_reuse_distance or the persistence threshold.
 import math
 from dataclasses import dataclass, field
 
-from zlaunch.compat.pytorch import has_pinned_memory_limits
+from zlaunch.compat.versions import has_pinned_memory_limits
 from zlaunch.data.prefetch import THREADS
 from zlaunch.plan.activations import activations_of_a_rank, pass_bytes
 from zlaunch.plan.hardware import Machine

@@ -5,23 +5,31 @@ import json
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+from zlaunch.compat import hiding
 from zlaunch.errors import Stopped, ZlaunchError
-from zlaunch.host import freezing_gc
+from zlaunch.host import SERVER_VARIABLE, freezing_gc
 from zlaunch.progress import Progress
 from zlaunch.run.events import EventLog
 from zlaunch.run.folder import RunFolder
+from zlaunch.training.fork_server import serve_forks
 from zlaunch.training.worker import SCRIPT_VARIABLE, report_stop, serve
+
+
+def import_loop() -> Callable[[RunFolder], None]:
+    """It is slow, so it comes only once this process is tied to the launcher."""
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched everything.
+    with freezing_gc(), hiding("mlflow"):  # DeepSpeed takes a second to import it, for its autotuner.
+        from zlaunch.training.loop import train_rank
+
+    return train_rank
 
 
 def main(run: RunFolder) -> None:
     """A rank of `zlaunch train`."""
-    os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched everything.
-    with freezing_gc():
-        from zlaunch.training.loop import train_rank  # slow to import, so only once `serve` guards this process
-
-    train_rank(run)
+    import_loop()(run)
 
 
 def run_script(run: RunFolder) -> None:
@@ -75,6 +83,8 @@ class _AlsoOnScreen(io.TextIOWrapper):
 
 
 if __name__ == "__main__":
+    if SERVER_VARIABLE in os.environ:
+        serve_forks(import_loop)
     if SCRIPT_VARIABLE in os.environ:
         serve(run_script, tidily=True)
     else:

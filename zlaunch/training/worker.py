@@ -18,6 +18,7 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.run.heartbeat import start_heartbeat
 from zlaunch.signals import listen_for_signals
 
+RANK_MODULE = "zlaunch.training.rank"
 RUN_VARIABLE = "ZLAUNCH_RUN"
 LAUNCHER_VARIABLE = "ZLAUNCH_LAUNCHER_PID"
 SCRIPT_VARIABLE = "ZLAUNCH_SCRIPT"

@@ -72,6 +72,7 @@ def join(accelerate_config: Path, device: str, timeout_seconds: int) -> Accelera
     config = load_config_from_file(str(accelerate_config))
     timeout = timedelta(seconds=timeout_seconds)
     internals.limit_waits_in_new_groups(timeout)
+    internals.import_muon_uncompiled()
     if device == "cpu":
         internals.allow_cpu_ranks()
         # Without these two, accelerate and DeepSpeed each take a CPU rank to be alone.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-from zlaunch.compat import patch
+from zlaunch.compat import patch, patched
 
 SAVED_COUNTERS = ("global_steps", "global_samples", "skipped_steps")  # An engine's checkpoint holds these.
 
@@ -18,6 +18,12 @@ def allow_cpu_ranks() -> None:
     patch(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
     # DeepSpeed asks for fp16 instructions that few CPUs have. torch runs fp16 without them.
     patch(get_accelerator(), "is_fp16_supported", lambda: True)
+
+
+def import_muon_uncompiled() -> None:
+    """Every engine imports DeepSpeed's Muon, whose decorators take a second to load torch's compiler. None uses it."""
+    with patched(import_module("deepspeed.runtime.compiler"), "compile", lambda: lambda function: function):
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def limit_waits_in_new_groups(timeout: timedelta) -> None:
