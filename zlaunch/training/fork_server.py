@@ -36,7 +36,6 @@ def serve_forks(import_libraries: Callable[[], object]) -> None:
                 os.setsid()
                 die_with_parent(launcher)
                 os.environ.update(json.loads(request))
-                _reseed()
                 _reply(replies, os.getpid())
                 return
     os._exit(0)
@@ -73,12 +72,3 @@ def _fork_an_orphan() -> bool:
     while os.getppid() == parent:
         time.sleep(0.001)
     return True
-
-
-def _reseed() -> None:
-    """A task's unseeded draws would otherwise be the same on all ranks. Python reseeds `random` itself."""
-    import numpy as np
-    import torch
-
-    np.random.seed()
-    torch.default_generator.seed()
