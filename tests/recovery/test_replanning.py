@@ -118,10 +118,16 @@ def test_sampling_gives_up_resident_weights_and_nothing_else(spec):
     assert "max_length" not in error
 
 
-def test_loading_is_not_tried_again(spec):
-    launches, _, error = train(spec, fails=[Activity.LOADING] * 9)
+def test_filling_the_caches_is_not_tried_again(spec):
+    launches, _, _ = train(spec, fails=[Activity.PRECOMPUTE] * 9)
 
     assert len(launches) == 1
+
+
+def test_loading_is_tried_again_only_with_fewer_resident_weights(spec):
+    launches, _, error = train(spec, fails=[Activity.LOADING] * 9)
+
+    assert [launch.resident for launch in launches] == [True, 0.66, 0.33, 0.11, False]
     assert "while loading the weights" in error
     assert "zero.offload=all" in advised(spec, error)
     assert not re.search("micro_batch|checkpointing|max_length", error)

@@ -66,10 +66,10 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def all_gather_flat(part: torch.Tensor) -> torch.Tensor:
+def all_gather_flat(part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """Every rank's flat `part`, end to end. torch 2.13 renamed this collective."""
     gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
-    whole = part.new_empty(dist.get_world_size() * len(part))
+    whole = part.new_empty(dist.get_world_size() * len(part)) if out is None else out
     gather(whole, part)
     return whole
 

@@ -40,10 +40,11 @@ PRIVATE_NAMES = {
         "cur_hysteresis cur_iter cur_scale last_overflow_iter min_scale raise_error_at_min_scale"
     ),
     "deepspeed.runtime.zero.parameter_offload:": (
-        "_external_params _in_forward _original_parameters ds_persist post_bwd_fn pre_bwd_fn"
+        "_external_params _in_forward _original_parameters ds_inflight_param_registry ds_persist post_bwd_fn "
+        "pre_bwd_fn ZeROOrderedDict"
     ),
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": (
-        "get_param_coordinator partition_all_parameters pre_sub_module_forward_function"
+        "get_param_coordinator pre_sub_module_forward_function"
     ),
     "deepspeed.runtime.zero.partition_parameters:Init": (
         "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition "
@@ -51,13 +52,12 @@ PRIVATE_NAMES = {
     ),
     "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters ZeRoTraceMode",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
-        "__all_gather_params __n_available_params __release_param "
         "__trace_mode __submodule_order __param_order __step_id_module_fetched_for "
         "fetch_sub_module record_module release_and_reset_all release_sub_module reset_step trace_prologue"
     ),
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
-        "get_param_id grad_position loss_scaler parameter_offload register_full_backward_hook "
+        "get_param_id grad_position loss_scaler parameter_offload "
         "_z3_optimizer checkpoint_event_epilogue checkpoint_event_prologue clip_grad _get_norm_groups "
         "_fill_missing_grad_partitions _overflow_clean_up finalize_gradient_accumulation_boundary "
         "grad_partitions_flat_buffers"
@@ -85,7 +85,7 @@ PRIVATE_NAMES = {
     "peft.utils:": "set_additional_trainable_modules",
     "torch:Tensor": "_base _version",
     "torch:_C": (
-        "_current_graph_task_id _disabled_torch_function_impl _storage_Use_Count _will_engine_execute_node "
+        "_current_graph_task_id _disabled_torch_function_impl _storage_Use_Count "
         "DisableTorchFunctionSubclass"
     ),
     "torch:UntypedStorage": "_cdata",

@@ -57,7 +57,7 @@ _MICRO_BATCH_KEYS = {
 _TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "train.optimizer"}
 # Changing these frees no memory in that activity.
 _USELESS_KEYS = {
-    Activity.LOADING: _TRAINING_KEYS,
+    Activity.LOADING: _TRAINING_KEYS - {"zero.resident"},
     Activity.PRECOMPUTE: _TRAINING_KEYS - _SHAPE_KEYS,
     Activity.TRAINING: set(),
     Activity.EVALUATION: _BACKWARD_KEYS,

@@ -91,8 +91,8 @@ class Budget:
 
         Returns the next plan and whether another program took the memory, or None if no `auto` could help.
         """
-        if activity in (Activity.LOADING, Activity.PRECOMPUTE):  # No `auto` has taken any memory yet.
-            return None
+        if activity is Activity.PRECOMPUTE and not self._spec.data.generates_class_images:
+            return None  # The caches are filled before any `auto` has taken memory.
         free_before = self._free_bytes
         is_crowded = free_bytes < free_before * (1 - NOISE)
         old = self._limit or Limit(gpus=self._gpus, free_bytes=free_before, planned_bytes=free_before, resident=1)

@@ -11,7 +11,7 @@ from zlaunch.compat.versions import has_pinned_memory_limits
 from zlaunch.data.prefetch import THREADS
 from zlaunch.plan.activations import activations_of_a_rank, pass_bytes
 from zlaunch.plan.hardware import Machine
-from zlaunch.plan.optimizer import orthogonalizing_bytes, saving_bytes, state_bytes, working_bytes
+from zlaunch.plan.optimizer import orthogonalizing_bytes, state_bytes, working_bytes
 from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import FP32, Activations
@@ -93,7 +93,7 @@ def estimate_memory(
         rank["runtime"] = CUDA_CONTEXT + communicators * NCCL_BUFFERS + FRAGMENTATION * tensors
         host = _sum(_pinned(spec, workload.sizes), {"runtime": process + CUDA_ON_HOST})
         stepping = _working(spec, workload.sizes) if spec.zero.offload != "none" else 0
-        host = _sum(host, {"optimizer": max(stepping, saving_bytes(spec, workload.sizes))})
+        host = _sum(host, {"optimizer": stepping})
         host["activations"] = tokens * activations_of_a_rank(spec, workload, tokens).pinned
     else:
         rank["runtime"] = process + min(HEAP_SLACK, tensors) + min(HEAP_HOLES, tensors / 2)
@@ -207,7 +207,7 @@ def _in_a_pass(spec: Spec, workload: Workload, tokens: int) -> Breakdown:
     reducing = max(_reducing(spec, sizes) - (logits - shared), sizes.largest_trained_tensor * _itemsize(spec))
     return {
         "gradients": _bucket(spec, sizes) * _itemsize(spec) + reducing,
-        "gathered": _in_flight(spec, sizes) if float(spec.zero.resident) < 1 else 0,
+        "gathered": _in_flight(spec, sizes),
         "activations": 0 if spec.is_custom else activations,
         "logits": logits,
     }
@@ -219,30 +219,27 @@ def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens:
     each = workload.activations
     on_gpus = spec.launch.device == "cuda"
     bucket = _bucket(spec, sizes) * _itemsize(spec)
-    in_flight = _in_flight(spec, sizes)
-    running = held + bucket + (in_flight if float(spec.zero.resident) < 1 else 0)
+    running = held + bucket + _in_flight(spec, sizes)
     encoding = (
         _before_step_1(for_inference(spec), one, each.encoding.get(name, 0)) for name, one in workload.staged.items()
     )
-    updating = _updating(spec, sizes) if on_gpus else max(_updating(spec, sizes), saving_bytes(spec, sizes))
     return {
-        "optimizer_step": held + bucket + updating,
+        "optimizer_step": held + bucket + _updating(spec, sizes),
         "encoding": max(encoding, default=0),
         "warm_up": bucket + _before_step_1(spec, sizes, each.precompute),
         "evaluation": running + evaluation_bytes(spec, workload, validation_tokens),
         "sampling": running + each.sampling,
-        "export": held
-        + bucket
-        + (2 * sizes.largest_trained_tensor * FP32 if on_gpus else _export(spec, workload.sizes)),
+        "export": held + bucket + (_gathering_masters(sizes) if on_gpus else _export(spec, workload.sizes)),
     }
 
 
 def _before_step_1(spec: Spec, sizes: ModelSizes, activations: int) -> float:
-    """The peak of loading these models and running them. The optimizer has no state yet, and nothing is resident."""
-    held, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd"), zero=spec.zero.but(resident=False)), sizes)
+    """The peak of loading these models and running them. The optimizer has no state yet."""
+    held, offloaded = _held(spec.but(train=spec.train.but(optimizer="sgd")), sizes)
     loaded = sum(held.values()) + (0 if spec.launch.device == "cuda" else sum(offloaded.values()))
-    # Each tensor is whole on every rank before it is partitioned.
-    loading = sizes.largest_tensor * _itemsize(spec) + sizes.quantizing_bytes
+    # Each tensor or block is whole on every rank before it is partitioned.
+    block = sizes.largest_block * (sizes.quantized_itemsize or _itemsize(spec))
+    loading = max(sizes.largest_tensor * _itemsize(spec), block) + sizes.quantizing_bytes
     return loaded + max(_in_flight(spec, sizes) + activations, loading)
 
 
@@ -255,10 +252,10 @@ def _bucket(spec: Spec, sizes: ModelSizes) -> int:
 
 
 def _reducing(spec: Spec, sizes: ModelSizes) -> float:
-    """A block's gradients, beside the copies that are made of a full bucket, or of a larger tensor, to reduce it."""
+    """A block's gradients, beside the copies that are made of a full bucket, or of a larger flat, to reduce it."""
     itemsize = _itemsize(spec)
     piece = _largest_piece(spec, sizes)
-    values = max(_bucket(spec, sizes), sizes.largest_trained_tensor)
+    values = max(_bucket(spec, sizes), _largest_flat(sizes))
     copies: float = values * itemsize
     if itemsize < FP32:
         copies += max(piece, values / spec.launch.ranks) * FP32
@@ -268,11 +265,16 @@ def _reducing(spec: Spec, sizes: ModelSizes) -> float:
     return (sizes.largest_trained_block + sizes.shared_trained) * itemsize + copies
 
 
+def _largest_flat(sizes: ModelSizes) -> int:
+    """The most elements that train as one parameter of DeepSpeed's: a block's, or a tensor's outside the blocks."""
+    return max(sizes.largest_trained_block, sizes.largest_trained_tensor)
+
+
 def _largest_piece(spec: Spec, sizes: ModelSizes) -> float:
-    """The most elements that a rank has of one trained tensor. Before stage 3, that may be the whole tensor."""
+    """The most elements that a rank has of one flat. Before stage 3, that may be all of it."""
     if spec.zero.stage == 3:
-        return sizes.largest_trained_tensor / spec.launch.ranks
-    return min(sizes.largest_trained_tensor, sizes.trainable / spec.launch.ranks)
+        return _largest_flat(sizes) / spec.launch.ranks
+    return min(_largest_flat(sizes), sizes.trainable / spec.launch.ranks)
 
 
 def _updating(spec: Spec, sizes: ModelSizes) -> float:
@@ -292,31 +294,32 @@ def _updating(spec: Spec, sizes: ModelSizes) -> float:
 
 
 def _sub_group(spec: Spec, sizes: ModelSizes) -> float:
-    """The elements that DeepSpeed hands to the optimizer at once. At stage 3, they end with a whole tensor."""
+    """The elements that DeepSpeed hands to the optimizer at once. At stage 3, they end with a whole flat."""
     partition = sizes.trainable / spec.launch.ranks
     group = _setting(spec, "sub_group_size", sizes.optimizer_slice) + _largest_piece(spec, sizes)
     return min(partition, group) if spec.zero.stage == 3 else partition
 
 
 def _working(spec: Spec, sizes: ModelSizes) -> float:
-    return working_bytes(spec, sizes, _sub_group(spec, sizes), _largest_piece(spec, sizes))
+    piece = min(_largest_piece(spec, sizes), sizes.largest_trained_tensor)
+    return working_bytes(spec, sizes, _sub_group(spec, sizes), piece)
 
 
 def _in_flight(spec: Spec, sizes: ModelSizes) -> float:
-    """The weights that are gathered for use. DeepSpeed prefetches whole tensors until it has passed its limit."""
-    if not _gathers(spec):
+    """The weights that are gathered for use. DeepSpeed prefetches whole flats until it has passed its limit."""
+    if not _gathers(spec) or float(spec.zero.resident) == 1:
         return 0
     in_blocks = sizes.quantized_itemsize or _itemsize(spec)
     block = sizes.largest_block * in_blocks
-    tensor = sizes.largest_inside_blocks * in_blocks
     outside = sizes.largest_outside_blocks * _itemsize(spec)
     limit = _setting(spec, "stage3_max_live_parameters", sizes.max_live_parameters)
-    live = max(limit * in_blocks, block + outside) + tensor
-    if spec.launch.ranks == 1:
-        return max(live, 2 * block + outside)
-    # What arrives from other ranks is copied out of a buffer.
-    prefetch = min(limit, _setting(spec, "stage3_prefetch_bucket_size", sizes.largest_block)) * in_blocks
-    return max(live + (max(block, prefetch) + tensor), 2 * block + 2 * outside)
+    live = max(limit * in_blocks + block, 2 * block + 2 * outside)
+    if spec.launch.ranks > 1 and spec.zero.deepspeed.zero_optimization.stage3_allgather_sequential is False:
+        prefetch = min(limit, _setting(spec, "stage3_prefetch_bucket_size", sizes.largest_block)) * in_blocks
+        return live + prefetch + block  # What arrives together is copied out of a buffer.
+    # An offloaded slice comes up from the host before it is gathered.
+    comes_up = spec.zero.offload == "all" and spec.launch.ranks > 1
+    return live + (max(block, outside) / spec.launch.ranks if comes_up else 0)
 
 
 def _gathers(spec: Spec) -> bool:
@@ -324,10 +327,16 @@ def _gathers(spec: Spec) -> bool:
     return spec.zero.stage == 3 and (spec.launch.ranks > 1 or spec.zero.offload == "all")
 
 
+def _gathering_masters(sizes: ModelSizes) -> float:
+    """A checkpoint or the export gathers a flat in fp32, and takes a tensor at a time from it."""
+    return (_largest_flat(sizes) + sizes.largest_trained_tensor) * FP32
+
+
 def _export(spec: Spec, sizes: ModelSizes) -> float:
     """The export holds one tensor at a time, gathered or read, in fp32 and cast. An adapter is collected whole."""
     largest = sizes.largest_tensor if spec.export.merge or not spec.lora else sizes.largest_trained_tensor
-    return (2 * largest + (sizes.trainable if spec.lora else 0)) * FP32
+    flat = sizes.largest_trained_block if spec.launch.device == "cpu" else 0
+    return (2 * largest + max(flat, sizes.trainable if spec.lora else 0)) * FP32
 
 
 def _resident_bytes(spec: Spec, sizes: ModelSizes) -> float:

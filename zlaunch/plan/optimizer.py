@@ -39,12 +39,6 @@ def orthogonalizing_bytes(spec: Spec, sizes: ModelSizes) -> float:
     return max(matrix * (6 * BF16 + 2 * FP32), (matrix + _exchanged(spec, sizes)) * FP32)
 
 
-def saving_bytes(spec: Spec, sizes: ModelSizes) -> float:
-    """What a checkpoint takes on the host, where 8-bit moments are turned to fp32, one kind at a time."""
-    return sizes.large_tensors * FP32 / spec.launch.ranks if spec.train.optimizer_row.takes == "large_tensors" else 0
-
-
 def _exchanged(spec: Spec, sizes: ModelSizes) -> float:
-    """What a rank holds of the matrices that Muon updates at once, in elements. Before stage 3, it may hold all."""
-    matrices = 1 if spec.zero.stage == 3 else spec.launch.ranks
-    return min(sizes.largest_hidden_matrix * matrices, sizes.hidden_matrices / spec.launch.ranks)
+    """What a rank holds of the matrices that Muon updates at once, in elements. It may hold all of them."""
+    return min(sizes.largest_hidden_matrix * spec.launch.ranks, sizes.hidden_matrices / spec.launch.ranks)

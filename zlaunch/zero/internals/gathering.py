@@ -136,7 +136,7 @@ class Resident:
             parts = [parameter.ds_tensor.to(parameter.device, non_blocking=True) for parameter in bucket]
             wholes = [self._wholes[parameter] for parameter in bucket]
             if len(bucket) == 1:
-                wholes[0].view(-1).copy_(all_gather_flat(parts[0]))
+                all_gather_flat(parts[0], wholes[0].view(-1))
             else:
                 by_rank = all_gather_flat(torch.cat(parts)).view(len(wholes[0]), -1)
                 torch.split_with_sizes_copy(by_rank, [len(part) for part in parts], dim=1, out=wholes)
