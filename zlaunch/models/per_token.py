@@ -70,6 +70,10 @@ def _operate(name: str, *args: Any, **kwargs: Any) -> Any:
     if all(one.ndim <= 1 for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)):
         if name in _ON_SINGLE_VALUES:
             return tokens
+        if name == "where" and len(args) == 3:
+            return tokens
+        if name in ("min", "max") and isinstance(_argument(args, kwargs, 1, "other"), torch.Tensor):
+            return tokens
         if name == "mean" and _argument(args, kwargs, 1, "dim") == -1 and _argument(args, kwargs, 2, "keepdim"):
             return tokens
         if name == "chunk" and _argument(args, kwargs, 2, "dim") == -1:
@@ -102,5 +106,5 @@ class _Tokens:
         raise TypeError("a branch depends on the tokens")
 
 
-for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "neg"):
+for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), "neg", "gt", "lt"):
     setattr(_Tokens, f"__{_name}__", lambda *operands: _operate("add", *operands))

@@ -6,6 +6,7 @@ Each answer is the one that its prompt would get alone, up to rounding.
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,7 @@ from zlaunch.api import Answer, Runner
 from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.progress import Progress
 from zlaunch.tasks.language.model import generate, image_inputs, text_inputs
+from zlaunch.tasks.language.padded_rows import padded_attention
 from zlaunch.tasks.language.tokenizer import position_limit, stop_tokens
 
 # A batch has at most so many rows, and so many tokens with its padding and its answers.
@@ -104,7 +106,11 @@ class Generator:
         answers: dict[int, list[int]] = {}
         for numbers in self._batches(prompts):
             inputs = self.inputs([prompts[number] for number in numbers])
-            rows = self.runner.run(partial(generate, self.model, inputs, self.tokenizer.eos_token_id, self.most_tokens))
+            work = partial(generate, self.model, inputs, self.tokenizer.eos_token_id, self.most_tokens)
+            # A long prompt is alone in its batch. Others are padded on the left, and MOST_TOKENS bounds their masks.
+            is_alone = len(numbers) == 1
+            with padded_attention(self.model, inputs["input_ids"].shape[1:]) if is_alone else nullcontext():
+                rows = self.runner.run(work)
             answers |= zip(numbers, map(self._until_stop, rows), strict=True)
             progress.advance(len(answers), len(prompts), "answers")
         return [answers[number] for number in range(len(prompts))]

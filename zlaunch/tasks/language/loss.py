@@ -7,7 +7,7 @@ chunks, so that tokens x vocabulary never exists whole.
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.model import logits_of, padded, text_inputs
 from zlaunch.tasks.language.packing import packed_inputs
+from zlaunch.tasks.language.padded_rows import padded_attention
 from zlaunch.tasks.language.split_rows import sums_by_row, token_bounds
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
 
@@ -112,7 +113,12 @@ class TokenLosses:
     def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:
         if self.packs:
             return packed_inputs(self.model, rows, device, self.kernels, self.group)
-        return nullcontext(text_inputs(rows, self.padding, device))
+        return self._padded_inputs(rows, device)
+
+    @contextmanager
+    def _padded_inputs(self, rows: list[list[int]], device: torch.device) -> Iterator[dict[str, Any]]:
+        with padded_attention(self.model, [len(row) for row in rows], self.kernels):
+            yield text_inputs(rows, self.padding, device)
 
     def _losses(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         narrowed = False

@@ -16,6 +16,7 @@ from zlaunch.models.trace import trace_memory
 from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
+from zlaunch.tasks.language.padded_rows import has_no_square_masks
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tensors.reader import PRECISIONS
 
@@ -118,9 +119,9 @@ def _traced(
 
     length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)
     each = of_length(length, image_rows)
-    if longest <= length or losses.packs:
+    if longest <= length or losses.packs or has_no_square_masks(losses.model):
         return each
-    # Padded attention keeps a mask or its scores, so a token costs more in a longer row.
+    # Its attention may keep a mask or its scores, and then a token costs more in a longer row.
     short = of_length(length // 2)
     long = of_length(length) if image_rows else each
     further = 2 * (longest / length - 1)

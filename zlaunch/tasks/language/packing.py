@@ -1,6 +1,6 @@
 """Sequence packing: a micro-batch's rows run as one sequence with no padding, and attention stays within each row.
 
-Attention's memory then grows with a row's length. With padded rows and eager attention, it grows with the square.
+No mask and no scores span a long row, so attention's memory grows with its length. padded_rows.py shares that.
 A group of ranks may split the sequence. Each rank then attends over all of it, with some of the heads.
 """
 
@@ -40,10 +40,11 @@ qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2 vaultgemma
 PACKABLE = frozenset(_NAMES.split())
 
 QUERIES_AT_ONCE = 256  # where attention needs a mask, or holds its scores
+LONGEST_MASKED = 2048  # Up to this length, SDPA may get a row's whole mask, which is faster than chunks.
 BY_ROW = "_by_row"  # the suffix under which the packed attention functions are registered
-_PACKED: ContextVar[tuple[list[int], AttentionKernels | None, SequenceGroup] | None] = ContextVar(
-    "packed", default=None
-)
+
+MaskMaker = Callable[[Callable[..., Any], dict[str, Any]], Any]  # It gets the stock mask function, and its arguments.
+_MASK_MAKER: ContextVar[MaskMaker | None] = ContextVar("mask maker", default=None)
 
 
 def packing_obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
@@ -68,30 +69,49 @@ def packed_inputs(
     group: SequenceGroup = ALONE,
 ) -> Iterator[dict[str, Any]]:
     """This rank's inputs for one call of `model`, which must be made inside. `kernels` replace those of `device`."""
-    attention = attention_implementation(model.config)
-    if not attention.endswith(BY_ROW):
-        # This is never undone, since gradient checkpointing runs the blocks again later.
-        set_attention_implementation(model.config, attention + BY_ROW)
+    attend_by_row(model.config)
     lengths = with_fillers([len(row) for row in rows], group)
     fillers = [rows[0][0]] * (len(lengths) - len(rows))
     tokens = torch.tensor([list(itertools.chain(*rows, fillers))[group.part(sum(lengths))]])
     positions = group.split(torch.cat([torch.arange(length) for length in lengths])[None], dim=1)
     # Without a mask, transformers would wait for the device to find the rows, and then mask the whole square.
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
-    before = _PACKED.set((lengths, kernels, group))
+    with (
+        masks_from(partial(_packed_mask, lengths, kernels, group)),
+        rope_for_length(model, max(lengths)) if group.size > 1 else nullcontext(),
+    ):
+        yield {name: values.to(device, non_blocking=True) for name, values in inputs.items()}
+
+
+def attend_by_row(config: Any) -> None:
+    """Lets the attention take `RowMasks`. This is never undone, since checkpointing runs the blocks again later."""
+    attention = attention_implementation(config)
+    if not attention.endswith(BY_ROW):
+        set_attention_implementation(config, attention + BY_ROW)
+
+
+@contextmanager
+def masks_from(maker: MaskMaker) -> Iterator[None]:
+    before = _MASK_MAKER.set(maker)
     try:
-        with rope_for_length(model, max(lengths)) if group.size > 1 else nullcontext():
-            yield {name: values.to(device, non_blocking=True) for name, values in inputs.items()}
+        yield
     finally:
-        _PACKED.reset(before)
+        _MASK_MAKER.reset(before)
 
 
-def _packed_mask(stock: Callable[..., Any], **settings: Any) -> Any:
+def _mask(stock: Callable[..., Any], **settings: Any) -> Any:
     """A mask function for transformers. `stock` is the one that it replaces."""
-    packed = _PACKED.get()
-    if packed is None:
-        return stock(**settings)
-    lengths, kernels, group = packed
+    maker = _MASK_MAKER.get()
+    return maker(stock, settings) if maker else stock(**settings)
+
+
+def _packed_mask(
+    lengths: list[int],
+    kernels: AttentionKernels | None,
+    group: SequenceGroup,
+    stock: Callable[..., Any],
+    settings: dict[str, Any],
+) -> "RowMasks":
     return RowMasks(
         lengths,
         settings["device"],
@@ -119,10 +139,12 @@ class RowMasks:
     is_causal: bool = True  # False if the model lays a further pattern over the mask
     window: int | None = None  # the most tokens that one can see, itself included
     group: SequenceGroup = ALONE  # It comes with the mask, since no context is set when a block is recomputed.
+    is_symmetric: bool = False  # True for an encoder with no further pattern. Its window reaches as far each way.
+    batch: int = 1  # Padded rows lie side by side, and count as one length.
 
     @cached_property
     def bounds(self) -> torch.Tensor:
-        bounds = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32)
+        bounds = torch.tensor([0, *itertools.accumulate(self.lengths * self.batch)], dtype=torch.int32)
         return bounds.to(self.device, non_blocking=True)
 
     def mask(self, queries: slice, keys: slice) -> torch.Tensor | None:
@@ -133,6 +155,14 @@ class RowMasks:
             kv_offset=keys.start,
             allow_is_causal_skip=self.is_causal and queries == keys,
         )
+
+    def keys_for(self, queries: slice, length: int) -> slice:
+        """All those that the queries may see, in a row of this length."""
+        if self.is_causal:
+            return slice(max(0, queries.start - self.window + 1) if self.window else 0, queries.stop)
+        if self.is_symmetric and self.window:
+            return slice(max(0, queries.start - self.window), min(length, queries.stop + self.window))
+        return slice(0, length)
 
 
 @torch.compiler.disable  # A graph would be compiled anew for each list of lengths.
@@ -181,14 +211,21 @@ def _attention_by_row(
 
     # On a CPU, the backward pass of torch's 16-bit kernel takes several times as long as that of its fp32 one.
     dtype = torch.float32 if is_fused and not rows.kernels.on_gpu else query.dtype
+    # With dropout, or values of another width, a CPU has only the kernel that holds every score.
+    holds_scores = not rows.kernels.on_gpu and (options.get("dropout") or query.shape[-1] != value.shape[-1])
     attended = []
     for row in zip(*(states.to(dtype).split(rows.lengths, dim=2) for states in (query, key, value)), strict=True):
         length = row[0].shape[2]
-        needs_no_mask = is_fused and not (rows.window and length >= rows.window)
-        if needs_no_mask or not rows.is_causal:
-            attended.append(part(slice(0, length), slice(0, length), *row))
+        whole = slice(0, length)
+        is_short = length <= LONGEST_MASKED
+        is_whole = is_fused and (is_short or not holds_scores)
+        has_window = rows.window and length >= rows.window
+        if is_whole and rows.is_symmetric and not has_window:  # All queries have the same mask, or none.
+            attended.append(part(slice(0, 1), whole, *row))
+        elif is_whole and (not has_window if rows.is_causal else is_short):
+            attended.append(part(whole, whole, *row))
         else:
-            attended += _in_chunks(part, row, rows.window, has_dropout=bool(options.get("dropout")))
+            attended += _in_chunks(part, row, rows, has_dropout=bool(options.get("dropout")))
     return torch.cat(attended, dim=1).to(query.dtype)
 
 
@@ -204,7 +241,7 @@ def _fits_varlen_kernel(
 
 
 def _fits_cpu_kernel(layer: nn.Module, query: torch.Tensor, rows: RowMasks, options: dict[str, Any]) -> bool:
-    if not rows.kernels.has_cpu_bf16 or query.dtype != torch.bfloat16:
+    if not rows.kernels.has_cpu_bf16 or query.dtype != torch.bfloat16 or rows.batch > 1:
         return False
     sees_whole_rows = not rows.window or max(rows.lengths) <= rows.window
     return sees_whole_rows and _is_plainly_causal(layer, rows, options) and cpu_attention.pays(query, len(rows.lengths))
@@ -219,14 +256,14 @@ def _is_plainly_causal(layer: nn.Module, rows: RowMasks, options: dict[str, Any]
 def _varlen_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rows: RowMasks, scale: float | None
 ) -> torch.Tensor:
-    query, key, value = (states[0].transpose(0, 1).contiguous() for states in (query, key, value))
+    query, key, value = (states.transpose(1, 2).flatten(0, 1).contiguous() for states in (query, key, value))
     longest = max(rows.lengths)
     window = rows.window if rows.window and rows.window < longest else None
-    return varlen_attention(query, key, value, rows.bounds, longest, scale, window)[None]
+    return varlen_attention(query, key, value, rows.bounds, longest, scale, window).unflatten(0, (rows.batch, -1))
 
 
 def _in_chunks(
-    part: Callable[..., torch.Tensor], row: tuple[torch.Tensor, ...], window: int | None, has_dropout: bool
+    part: Callable[..., torch.Tensor], row: tuple[torch.Tensor, ...], rows: RowMasks, has_dropout: bool
 ) -> list[torch.Tensor]:
     """Attends each chunk of queries to only the keys that it can see. The backward pass recomputes mask and scores."""
     query, key, value = row
@@ -234,7 +271,7 @@ def _in_chunks(
     for number, chunk in enumerate(query.split(QUERIES_AT_ONCE, dim=2)):
         start = number * QUERIES_AT_ONCE
         queries = slice(start, start + chunk.shape[2])
-        keys = slice(max(0, start - window + 1) if window else 0, queries.stop)
+        keys = rows.keys_for(queries, key.shape[2])
         run = partial(part, queries, keys)
         if torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=has_dropout)
@@ -247,4 +284,5 @@ for _name, _attention, _stock_mask in (
     ("eager", _eager_attention, eager_mask),
 ):
     AttentionInterface.register(_name + BY_ROW, partial(_packed_attention, _attention))
-    AttentionMaskInterface.register(_name + BY_ROW, partial(_packed_mask, _stock_mask))
+    AttentionMaskInterface.register(_name + BY_ROW, partial(_mask, _stock_mask))
+AttentionMaskInterface.register("sdpa", partial(_mask, sdpa_mask))  # Any model's padded rows may need no mask.
