@@ -19,6 +19,7 @@ from zlaunch.training.loop import train_rank
 
 CHECKPOINTED = "train.gradient_checkpointing=true"
 OFFLOADED = "zero.offload_activations=true"
+TILED = "train.tiled_mlp=true"
 ON_GPUS = ["launch.device=cuda", "train.precision=fp32", "zero.deepspeed=null"]
 
 
@@ -52,7 +53,8 @@ def counting_exchanges(run):
         sweep("wan21", 4, 2, ["train.micro_batch_size=1", "train.components=transformer,text_encoder"]),
         sweep("wan21_i2v", 2, 2, [CHECKPOINTED, "data.cache=false", "zero.offload=all"]),
         sweep("wan21", 3, 3, ["zero.stage=2", "zero.deepspeed=null", "zero.resident=true"]),
-        pytest.param("wan22_5b", 2, 2, [CHECKPOINTED, OFFLOADED, *ON_GPUS], marks=pytest.mark.gpu),
+        sweep("wan21", 2, 2, [CHECKPOINTED, "train.compile=true"]),
+        pytest.param("wan22_5b", 2, 2, [CHECKPOINTED, OFFLOADED, TILED, *ON_GPUS], marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -116,7 +118,7 @@ def test_a_lora_equals_pefts_and_each_rank_draws_its_own_sample(tmp_path, pipeli
         sweep("hunyuan_video", 2, []),
         sweep("ltx", 3, [CHECKPOINTED]),
         sweep("ltx_condition", 2, []),
-        pytest.param("hunyuan_video", 2, [CHECKPOINTED, *ON_GPUS], marks=pytest.mark.gpu),
+        pytest.param("hunyuan_video", 2, [CHECKPOINTED, OFFLOADED, *ON_GPUS], marks=pytest.mark.gpu),
     ],
     ids=str,
 )

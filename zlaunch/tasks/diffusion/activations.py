@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from zlaunch.models.component import Component
+from zlaunch.models.tiling import tiled_layers
 from zlaunch.models.trace import Trace, trace_memory
 from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.diffusion.cache import prompts_at_once, views_at_once
@@ -104,8 +105,16 @@ def traced_activations(
     of_images = encoding_of(view.shape, images)
     cost = cost_of(view, family)
     encoding[VAE] = math.ceil(of_images * int(dataset.examples.sizes.max()) / cost)
+    layers = tiled_layers(components[name] for name in running)
+
+    def a_step(tiled_above: float) -> Activations:
+        models = [components[name] for name in running]
+        return Activations.of(trace_memory(partial(loss, view), models, pipeline.dtype, layers, tiled_above), cost)
+
     with _caption_lengths(pipeline.denoiser) as lengths:
-        step = Activations.of(trace(partial(loss, view), *running), cost)
+        step = a_step(tiled_above=math.inf)
+    if 0 < step.tile < cost:
+        step = replace(step, tiled=a_step(tiled_above=1))
     if not obstacle_in(family, pipeline.denoiser):
         uncached = [name for name in family.encoders if name not in cached]
         of_encoders = sum(trace(partial(pipeline.encode, name, [prompt], CPU), name).checkpointed for name in uncached)
