@@ -14,7 +14,7 @@ from zlaunch.job.plan import Planner
 from zlaunch.models.component import Component
 from zlaunch.models.trace import trace_memory
 from zlaunch.tasks.diffusion.models import PipelineModels
-from zlaunch.tasks.language import memory
+from zlaunch.tasks.language import memory, padded_rows
 
 LENGTH = 101
 
@@ -106,7 +106,8 @@ def test_what_a_block_returned_counts_only_while_it_lives():
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 def test_padded_attention_beyond_the_traced_length_is_extrapolated(monkeypatch, implementation):
-    model = built("llama")
+    monkeypatch.setattr(padded_rows, "CHUNKABLE", frozenset())
+    model = built("mistral", sliding_window=9, hidden_size=20, intermediate_size=37, head_dim=10)
     model.config._attn_implementation = implementation
     whole, short = (activations(model, length, packs=False) for length in (1024, 256))
     monkeypatch.setattr(memory, "LONGEST_TRACED", 256)

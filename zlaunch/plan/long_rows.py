@@ -42,6 +42,8 @@ def check_long_rows(spec: Spec, workload: Workload) -> None:
     """Refuses what the spec asks for and the task can't do."""
     if spec.zero.ranks_per_row > 1 and workload.split_obstacle:
         raise UsageError(f"{workload.split_obstacle}. Set it to 1, or remove it.", "zero.sequence_parallel")
+    if spec.train.tiled_mlp is True and not workload.can_tile:
+        raise UsageError("this model has no MLP that is known to treat each token alone. Remove it.", "train.tiled_mlp")
     if spec.zero.offload_activations is True and workload.activations.checkpointed is None:
         raise UsageError(
             "it needs gradient checkpointing, which this model does not support. Remove it.", "zero.offload_activations"

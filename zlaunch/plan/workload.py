@@ -17,6 +17,7 @@ from zlaunch.data.batches import Examples, HeaviestSearch, RowIndices, balance_b
 from zlaunch.data.timetable import Timetable
 from zlaunch.models.component import Component, parameter_uses
 from zlaunch.models.roles import hidden_matrices, large_tensors
+from zlaunch.models.tiling import tiled_layers
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, Task
 
@@ -117,6 +118,7 @@ class Workload:
     sample_size: tuple[int, int] = (0, 0)
     split_obstacle: str | None = None  # why ranks can't share a row
     attention_heads: tuple[int, int] = (1, 1)  # of queries and of keys, where they can
+    can_tile: bool = True  # It is looked into only where the spec asks for tiles.
 
     @classmethod
     def of(cls, task: Task) -> "Workload":
@@ -144,6 +146,7 @@ class Workload:
             sample_size=task.sample_size(),
             split_obstacle=obstacle,
             attention_heads=(1, 1) if obstacle else task.attention_heads(),
+            can_tile=task.spec.train.tiled_mlp is not True or bool(tiled_layers(task.components.values())),
         )
 
     def cut_to(self, longest: int) -> "Workload":
