@@ -70,6 +70,15 @@ def test_two_nodes_with_caches_of_their_own_train_as_one_node_does(node, tmp_pat
     assert all("This run is finished" in launcher.out for launcher in again)
 
 
+@pytest.mark.sweep
+def test_a_row_can_be_split_over_two_nodes(node, tmp_path, llama, data, rows):
+    spec = jobs.write_spec(tmp_path, llama, data, zero={"sequence_parallel": 4}, train={"max_grad_norm": 0})
+    assert the_same_end([node(number, spec, setup=forbid_pickles) for number in (1, 0)], 0) == ""
+
+    expected = oracle.train(llama, [rows[:4], rows[4:]], [0.1] * 2)
+    oracle.assert_same_weights(oracle.load(tmp_path / "run/model"), expected.model)
+
+
 def test_a_diffusion_job_moves_an_unshared_cache_into_its_output(node, tmp_path, pipeline_of, images):
     settings = {
         "task": "diffusion",

@@ -69,9 +69,11 @@ def test_sft_with_validation_and_samples(tmp_path, base, data, rows, ranks, size
 
 
 def margins_of(model, reference, pairs):
+    tokenizer = tiny.tokenizer()
+
     def log_probability(model, pair, side):
         row = {"prompt": pair["prompt"], "completion": pair[side]}
-        return -oracle.mean_loss(model, tiny.tokenizer(), [row]) * (len(pair[side]) + 1)
+        return -oracle.mean_loss(model, tokenizer, [row]) * (len(pair[side]) + 1)
 
     def ratios(model):
         return torch.stack(
@@ -161,7 +163,7 @@ def test_rows_that_are_not_packed_are_refused_with_the_reason(tmp_path, base, da
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("architecture", "precision", "lora"),
-    [("mistral", "auto", True), ("gpt_oss", "fp32", False), sweep("llama", "fp16", False)],
+    [("mistral", "auto", True), sweep("gpt_oss", "fp32", False), sweep("llama", "fp16", False)],
 )
 def test_on_gpus(tmp_path, data, rows, architecture, precision, lora):
     """In 16 bits the variable-length kernel gets each rank's heads. The dry run comes before step 1."""
