@@ -102,7 +102,7 @@ def _faults_in_training():
     read = Checkpoint.read
     step = Engine.step
     Checkpoint.read = lambda self, kind, *rest, **named: read(self, kind, *rest, **named) * (kind != "exp_avg")
-    Engine.step = lambda self, losses, rate, idle: step(self, losses, 1.1 * rate, idle)
+    Engine.step = lambda self, losses, rate, *rest: step(self, losses, lambda updates: 1.1 * rate(updates), *rest)
     memory.PROCESS = 0
     jobs.CPU_SHAPE = jobs.SMALL
 

@@ -159,6 +159,7 @@ def with_an_infinite_moment_after_step_3(run):
 
     def spoilt(engine, *arguments):
         outcome = step(engine, *arguments)
+        engine.settle()
         if engine.state.updates == 3:
             moments, _ = engine.state.stage.optimizer_states()[0]
             moments["exp_avg_sq"][0] = math.inf

@@ -46,21 +46,23 @@ PRIVATE_NAMES = {
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": (
         "get_param_coordinator pre_sub_module_forward_function"
     ),
+    "deepspeed.runtime.zero.partition_parameters:": "NoGatherCoalescedHandle NoGatherHandle",
     "deepspeed.runtime.zero.partition_parameters:Init": (
         "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition "
         "all_gather ds_active_sub_modules"
     ),
     "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters ZeRoTraceMode",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
-        "__trace_mode __submodule_order __param_order __step_id_module_fetched_for "
+        "__allgather_stream __trace_mode __submodule_order __param_order __step_id_module_fetched_for "
         "fetch_sub_module record_module release_and_reset_all release_sub_module reset_step trace_prologue"
     ),
+    "deepspeed.runtime.zero.stage3:": "is_invalid_grad_norm",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
         "_reassign_or_swap_out_partitioned_parameters empty_partition_cache fp16_groups fp32_partitioned_groups_flat "
         "get_param_id grad_position loss_scaler parameter_offload "
         "_z3_optimizer checkpoint_event_epilogue checkpoint_event_prologue clip_grad _get_norm_groups "
         "_fill_missing_grad_partitions _overflow_clean_up finalize_gradient_accumulation_boundary "
-        "grad_partitions_flat_buffers"
+        "grad_partitions_flat_buffers offload_optimizer reduce_and_partition_stream"
     ),
     "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": (
         "bit16_groups loss_scaler process_gradients single_partition_of_fp32_groups update_lp_params _update_scale "
@@ -98,6 +100,7 @@ PRIVATE_NAMES = {
     "torch.distributed.elastic.multiprocessing.subprocess_handler:SubprocessHandler": "_popen",
     "torch.nn:Module": "_backward_hooks _forward_hooks _forward_pre_hooks _non_persistent_buffers_set _parameters",
     "torch.nn.modules.batchnorm:": "_BatchNorm",
+    "torch.optim:Adam": "found_inf",
     "torch.serialization:": "_checkpoint_offset",
     "torch.utils._python_dispatch:": "TorchDispatchMode",
     "torch.utils._pytree:": "tree_leaves tree_map_only",

@@ -62,6 +62,7 @@ def deepspeed_config(plan: Plan) -> dict[str, Any]:
             "min_loss_scale": 1,
         },
         "data_types": {"grad_accum_dtype": "fp32"},
+        "timers": {"throughput": {"enabled": False}},  # It would wait for the GPU twice a micro-batch.
     }
     return _with_the_zero_section(config, zero, spec)
 

@@ -1,9 +1,9 @@
 """What a task's loop and a script's session share on each rank: a step, the checkpoints and the export."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,9 @@ from zlaunch.tensors.checkpoint import Position, RunRecord
 from zlaunch.tensors.reader import TensorStream
 from zlaunch.training.checkpoints import BaseGuard, Checkpoints
 from zlaunch.training.schedule import learning_rate
-from zlaunch.zero.engine import Engine, Losses
+from zlaunch.zero.engine import Engine, Losses, Rate
 from zlaunch.zero.inference import Inference
+from zlaunch.zero.outcome import Moment, Number, Outcome
 
 
 def take_step(
@@ -34,27 +35,37 @@ def take_step(
     steps: int,
     step: int,
     losses: Losses,
-    started: float,
+    started: Moment,
+    report: Callable[[dict[str, Any]], None],
     idle: frozenset[str] = frozenset(),
-) -> dict[str, Any]:
-    """Makes one update with the step's seed and learning rate. Returns its line of metrics."""
-    entropy = np.random.SeedSequence([train.seed, step, engine.rank])
-    torch.manual_seed(int(entropy.generate_state(1)[0]))  # for dropout
-    rate = learning_rate(train, steps, engine.state.updates)
-    outcome = engine.step(losses, rate, idle)
-    metrics: dict[str, Any] = {"step": step, "loss": outcome.loss, "learning_rate": rate}
-    if isinstance(rate, dict):
-        metrics |= {"learning_rate": next(iter(rate.values())), "learning_rates": rate}
-    metrics |= {
-        "grad_norm": outcome.grad_norm,
-        "seconds": time.perf_counter() - started,
-        "peak_memory_bytes": outcome.peak_memory_bytes,
-    }
-    if estimate := engine.state.optimizer.scalars.get("d"):  # Prodigy's
-        metrics["estimated_rate"] = estimate
-    if outcome.grad_norm is None:
-        metrics["skipped"] = True
-    return metrics
+    measures: Callable[[], Mapping[str, Number]] = dict,
+) -> Outcome:
+    """Queues one update with the step's seed and learning rate. `report` gets its line of metrics once it settles."""
+
+    def report_metrics(outcome: Outcome, rate: Rate) -> None:
+        metrics: dict[str, Any] = {"step": step, "loss": outcome.loss, "learning_rate": rate}
+        if isinstance(rate, dict):
+            metrics |= {"learning_rate": next(iter(rate.values())), "learning_rates": rate}
+        metrics |= {
+            "grad_norm": outcome.grad_norm,
+            "seconds": outcome.ended.seconds_since(started),
+            "peak_memory_bytes": outcome.peak_memory_bytes,
+        }
+        if estimate := engine.state.optimizer.scalars.get("d"):  # Prodigy's
+            metrics["estimated_rate"] = estimate
+        if outcome.grad_norm is None:
+            metrics["skipped"] = True
+        report(metrics | outcome.measures)
+
+    _seed_dropout(int(np.random.SeedSequence([train.seed, step, engine.rank]).generate_state(1)[0]), engine.device)
+    return engine.step(losses, partial(learning_rate, train, steps), idle, measures, report_metrics)
+
+
+def _seed_dropout(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` would also format a traceback for each kind of device that is not in use."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 class Training:
@@ -87,7 +98,7 @@ class Training:
         self.position = Position()
 
     def advance(self, metrics: dict[str, Any]) -> None:
-        """Moves the position to the step that was just taken, and tells the launcher."""
+        """Moves the position to the step that has settled, and tells the launcher."""
         self.position.step = metrics["step"]
         self.position.metrics = with_null_for_nan(metrics)
         self._records.emit("step", **metrics)

@@ -125,9 +125,11 @@ class Checkpoints:
     def save_if_due(self, position: Position, is_due_by_epoch: bool = False) -> None:
         if position.step == self._record.steps:
             self.save_last(position)
-        # While steps overflow, copies of the same weights would push out the checkpoints from before the trouble.
-        elif (is_due_by_epoch or self._is_due(position.step)) and self._engine.state.updates > self._saved_updates:
-            self.save(position)
+        elif is_due_by_epoch or self._is_due(position.step):
+            self._engine.settle()
+            # While steps overflow, copies of the same weights would push out the checkpoints from before the trouble.
+            if self._engine.state.updates > self._saved_updates:
+                self.save(position)
 
     def save_last(self, position: Position) -> None:
         try:
@@ -171,6 +173,7 @@ class Checkpoints:
         return isinstance(self._settings.every, int) and step % self._settings.every == 0
 
     def save(self, position: Position, even_if_never: bool = False) -> None:
+        self._engine.settle()
         if not (self.is_enabled or even_if_never):
             return
         if position.step == self._saved_step or not self._engine.state.updates:

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import os
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,6 +32,7 @@ from zlaunch.training.heap import Heap
 from zlaunch.training.trackers import Tracking
 from zlaunch.zero.engine import Losses
 from zlaunch.zero.mesh import join_mesh
+from zlaunch.zero.outcome import Moment
 
 PASSES_BEFORE_PREFETCH = 2  # ZeRO-3 prefetches weights only once it has recorded the order of the modules.
 STEPS_SEARCHED = 1000  # for one of each kind, where models take turns
@@ -101,20 +101,22 @@ class Loop(Training):
         self._begin(start)
         line = recorded or (self._evaluate_and_log() if start else {})
         self._records.stage("Training")
-        with self.checkpoints.saving_when_stopped(self.position):
+        with self.checkpoints.saving_when_stopped(self.position), self.engine.settling_on_error():
             self._follow_validation_loss(line)
             self._check_best_can_be_exported()
-            started = time.perf_counter()
+            started = Moment(self.engine.device)
             for work in () if self._is_out_of_patience(line) else self._prefetched_steps():
-                self.advance(self._step(work, started))
+                self._step(work, started)
                 self._save_if_due()  # first, since evaluation may be what runs out of memory
-                with self.checkpoints.saving_on_error(self.position):
-                    line = self._evaluate_and_log()
-                self._follow_validation_loss(line)
-                if self._is_out_of_patience(line):
-                    self.checkpoints.save_last(self.position)
-                    break
-                started = time.perf_counter()
+                if self._is_evaluated(work.step):
+                    self.engine.settle()
+                    with self.checkpoints.saving_on_error(self.position):
+                        line = self._evaluate_and_log()
+                    self._follow_validation_loss(line)
+                    if self._is_out_of_patience(line):
+                        self.checkpoints.save_last(self.position)
+                        break
+                started = Moment(self.engine.device)
         self.check_some_step_was_applied()
         return self._finish(line)
 
@@ -216,13 +218,24 @@ class Loop(Training):
                 self.position = Position(eval_loss_before=before.pop("eval_loss", None), eval_measures_before=before)
         self._records.baseline(self.position.eval_loss_before)
 
-    def _step(self, work: _Work, started: float) -> dict[str, Any]:
+    def _step(self, work: _Work, started: Moment) -> None:
+        """Leaves the step in flight. The position has its metrics once the engine has settled it."""
         task = self._task
         step = work.step
-        metrics = take_step(self.engine, self._spec.train, self._steps, step, work.losses, started, task.idle(step))
-        measures = {name: self.engine.sum(work.measured.get(name, 0.0)) for name in task.step_measures(step)}
-        counts = {task.unit: work.targets, "rows": len(work.rows)}
-        return metrics | task.step_labels(step) | measures | counts | task.step_counts(work.rows)
+        facts = task.step_labels(step) | {task.unit: work.targets, "rows": len(work.rows)} | task.step_counts(work.rows)
+
+        def measures() -> dict[str, Any]:
+            return {name: work.measured.get(name, 0.0) for name in task.step_measures(step)}
+
+        def report(metrics: dict[str, Any]) -> None:
+            self.advance(metrics | facts)
+            if not self._is_evaluated(step):
+                self._records.metrics(self.position.metrics)
+
+        take_step(
+            self.engine, self._spec.train, self._steps, step, work.losses, started, report, task.idle(step), measures
+        )
+        self.position.step = step
 
     def _prefetched_steps(self) -> Iterator[_Work]:
         with self.checkpoints.saving_on_error(self.position):
@@ -253,15 +266,23 @@ class Loop(Training):
         ]
         return _Work(step, rows, targets, losses, measured)
 
+    def _due(self, step: int) -> tuple[bool, bool]:
+        """Whether the validation loss is taken after this step, and whether samples are."""
+        is_last = step == self._steps
+        evaluates = is_last or self._timetable.is_due(self._spec.eval.every, step)
+        samples = is_last or self._timetable.is_due(self._timetable.sampling_every, step)
+        return evaluates and bool(self._task.validation), samples and bool(self._spec.eval.prompts)
+
+    def _is_evaluated(self, step: int) -> bool:
+        """Whether the step's line waits for `_evaluate_and_log`. The last always does, since the summary needs it."""
+        return step == self._steps or any(self._due(step))
+
     def _evaluate_and_log(self) -> dict[str, Any]:
         """Evaluates if that is due, and writes the step's line to metrics.jsonl."""
         step = self.position.step
         line = self.position.metrics
-        evaluates, samples = (
-            step == self._steps or self._timetable.is_due(every, step)
-            for every in (self._spec.eval.every, self._timetable.sampling_every)
-        )
-        if (evaluates and self._task.validation) or (samples and self._spec.eval.prompts):
+        evaluates, samples = self._due(step)
+        if evaluates or samples:
             with self.engine.with_ema_weights():
                 if evaluates:
                     line = line | self._evaluate(step)

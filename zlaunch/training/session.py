@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -35,6 +34,7 @@ from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
 from zlaunch.training.base import Training, take_step
 from zlaunch.training.trackers import Tracking
 from zlaunch.training.worker import RUN_VARIABLE
+from zlaunch.zero.outcome import Moment
 from zlaunch.zero.scripts import ScriptSupport
 
 Value = TypeVar("Value")
@@ -123,7 +123,7 @@ class Session:
         self._tracking = Tracking(training.engine, self._run, plan.spec, start, self._records)
         self._tracking.close_after_the_main_thread()
         self._records.stage("Training")
-        self._started = time.perf_counter()
+        self._started = Moment(self.device)
 
     @property
     def steps(self) -> range:
@@ -150,20 +150,23 @@ class Session:
         def weighted_loss(rows: list[int], counts: bool) -> torch.Tensor:
             return loss([examples[row] for row in rows]) * (1 / divisor if counts else 0.0)
 
+        def report(metrics: dict[str, Any]) -> None:
+            metrics["examples"] = len(examples)
+            STOP.can_wait = training.checkpoints.is_enabled
+            training.advance(metrics)
+            self._records.metrics(metrics)
+
         sizes = np.ones(len(examples), int)
         by_rank = split_over_ranks(np.arange(len(examples)), sizes, engine.ranks, int(self.spec.train.micro_batch_size))
         losses = [partial(weighted_loss, rows, counts) for rows, counts in by_rank[self.rank]]
         # The step seeds dropout by rank. The script's own draws must stay the same on all.
         with self._saving_when_stopped(), engine.forking_rng():
-            metrics = take_step(engine, self.spec.train, self._steps, step, losses, self._started)
-        metrics["examples"] = len(examples)
-        STOP.can_wait = training.checkpoints.is_enabled
-        training.advance(metrics)
-        self._records.metrics(metrics)
+            outcome = take_step(engine, self.spec.train, self._steps, step, losses, self._started, report)
+        engine.settle()  # The script gets this step's own loss.
         training.checkpoints.save_if_due(training.position)
         STOP.can_wait &= bool(self.steps)
-        self._started = time.perf_counter()
-        return metrics["loss"]
+        self._started = Moment(self.device)
+        return outcome.loss
 
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs `generate`, a pipeline or anything else that uses the models, in eval mode and without gradients."""

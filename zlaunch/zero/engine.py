@@ -1,12 +1,11 @@
 """One rank's handle on the job's DeepSpeed engine. Every method is collective: all ranks call it, in one order."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,13 +22,17 @@ from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
 from zlaunch.zero.internals.stage import Partitioned, Replicated
+from zlaunch.zero.internals.updates import Update, Updater
 from zlaunch.zero.loading import load_models, load_whole, unround_masters
 from zlaunch.zero.optimizers import clip_values, make_optimizer, parameter_groups
+from zlaunch.zero.outcome import Number, Outcome
 from zlaunch.zero.sharded import Sharded
 from zlaunch.zero.state import Buffers, State, restoring_buffers
 
 Value = TypeVar("Value")
 Losses = Sequence[Callable[[], torch.Tensor]]
+Rate = float | Mapping[str, float]  # one learning rate for all, or one for each component that trains
+Report = Callable[[Outcome, Rate], None]
 Run = Callable[[Callable[[], Any]], Any]  # calls a function where it can use the models
 
 MOST_OVERFLOWS_IN_A_ROW = 10
@@ -41,11 +44,14 @@ class RankFailed(BaseException):
     """A rank has met an error between steps, and asks all ranks to save. Like `Stopped`, it passes libraries."""
 
 
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    grad_norm: float | None  # before clipping; None if the step overflowed and was skipped
-    peak_memory_bytes: int  # the worst rank's, so far
+class _InFlight(NamedTuple):
+    """A step that is queued on the device, and not yet counted."""
+
+    outcome: Outcome
+    rate: Rate
+    skipped: frozenset[str]  # the components that its update passes over
+    had_min_loss_scale: bool
+    report: Report | None
 
 
 class Engine:
@@ -59,6 +65,7 @@ class Engine:
         # Stops have a group to themselves, so that a rank which has failed can call it wherever the others are.
         self._stops = group.new_host_group(launch.timeout)
         self.stop_request: Callable[[], int] | None = None  # gives the signal that this rank has been sent, or FAILURE
+        self._in_flight: _InFlight | None = None
         self._is_in_a_call = False
         self._failure = ""  # the error that left the engine in the middle of a call
         self.rank: int = self._accelerator.process_index
@@ -110,6 +117,7 @@ class Engine:
         optimizer = make_optimizer([one | {"params": stage.holders(one["params"])} for one in groups], self._train)
         stage.start(lambda module: self._accelerator.prepare(module, optimizer)[0])
         self._deepspeed = stage.engine
+        self._updater = Updater(stage.engine)
         audit.check_engine(stage)
         unround_masters(stage, rounded, self.device)
         if limit := self._train.max_grad_value:
@@ -133,48 +141,75 @@ class Engine:
     def check_ranks_agree(self, root: Root) -> None:
         audit.check_ranks_agree(root, self._hosts)
 
-    def step(self, losses: Losses, rate: float | Mapping[str, float], idle: frozenset[str] = frozenset()) -> StepResult:
+    def step(
+        self,
+        losses: Losses,
+        rate: Rate | Callable[[int], Rate],
+        idle: frozenset[str] = frozenset(),
+        measures: Callable[[], Mapping[str, Number]] = dict,
+        report: Report | None = None,
+    ) -> Outcome:
         """Makes one update, on the sum of all ranks' `losses`. Every rank must give equally many.
 
-        The learning rate is one for all, or one for each component that trains. No loss may use the `idle` components,
-        whose weights and optimizer state stay as they are.
+        `rate` may be a function of the number of updates made. No loss may use the `idle` components, whose weights
+        and optimizer state stay as they are. `measures` is called after the losses, and summed over ranks likewise.
+
+        With no `report`, the step is settled at once. With one, it stays in flight until `settle`, at the latest until
+        the next step has queued its first micro-batch. So the device has work while the host waits for the outcome.
         """
-        for parameters in self._stage.optimizer.param_groups:
-            base_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
-            parameters["lr"] = base_rate * parameters["rate_scale"]
         had_min_loss_scale = self._stage.is_at_min_loss_scale()
         # Prodigy's rate is a ratio of two sums, of which one would lose the idle weights. So it takes their zeros.
         skipped = frozenset() if self._train.optimizer_row.finds_its_rate else idle
-        with (
-            self._breaking_on_error(),
-            self.state.buffers.kept_only_if(self._deepspeed.was_step_applied),
-            self._stage.without_updating_those_of(skipped) if skipped else nullcontext(),
-        ):
-            total = self._passes(losses, idle)
+        with self._breaking_on_error():
+            with self.state.buffers.kept_only_if(lambda: update.was_applied):
+                loss = self._passes(losses, idle)
+                rate = rate(self.state.updates) if callable(rate) else rate
+                for parameters in self._stage.optimizer.param_groups:
+                    base_rate = rate[parameters["component"]] if isinstance(rate, Mapping) else rate
+                    parameters["lr"] = base_rate * parameters["rate_scale"]
+                with self._stage.without_updating_those_of(skipped) if skipped else nullcontext():
+                    update = self._update()
+            outcome = Outcome(loss, update.norm, update.was_applied, measures(), self.peak_memory)
         self._has_stepped = True
-        if self._deepspeed.was_step_applied():
-            if not self.state.updates:
-                self.state.optimizer.start_at_zero(skipped)
-            if not self._has_updated:
-                with self._breaking_on_error():
-                    self.state.optimizer.check_is_savable()
-                self._has_updated = True
-            self.state.updates += 1
-            self.state.idle.update(sorted(skipped))
-            self.state.overflows = 0
-            if self.state.ema:
-                self.state.ema.update(self.state.updates)
-            return self._outcome(total, float(self._deepspeed.get_global_grad_norm()))
-        self.state.overflows += 1
-        in_fp16 = self._train.precision == "fp16"
-        if had_min_loss_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
-            raise self.overflow_error()
-        return self._outcome(total, None)
+        self._in_flight = _InFlight(outcome, rate, skipped, had_min_loss_scale, report)
+        if not (report and self._has_updated):  # The first update is checked before any work builds on it.
+            self.settle()
+        return outcome
+
+    def settle(self) -> None:
+        """Waits for the step in flight, if there is one, and counts and reports it. `state` is up to date only then.
+
+        The weights are still those of that step, so the EMA follows them here, where an overflow is known.
+        """
+        if not (step := self._in_flight):
+            return
+        self._in_flight = None
+        step.outcome.wait()
+        if step.outcome.grad_norm is None:
+            self.state.overflows += 1
+            in_fp16 = self._train.precision == "fp16"
+            if step.had_min_loss_scale if in_fp16 else self.state.overflows >= MOST_OVERFLOWS_IN_A_ROW:
+                raise self.overflow_error()
+        else:
+            self._count_update(step.skipped)
+        if step.report:
+            step.report(step.outcome, step.rate)
+
+    @contextmanager
+    def settling_on_error(self) -> Iterator[None]:
+        """An error inside does not cost the last whole step its report."""
+        try:
+            yield
+        except Exception:
+            with suppress(Exception):  # The first error is the one to show.
+                self.settle()
+            raise
 
     def dry_step(self, losses: Losses, idle: frozenset[str] = frozenset()) -> None:
         """Takes the memory that `step` would, and changes nothing."""
         with self._breaking_on_error(), self._stage.without_updating(), self.leaving_no_trace():
             self._passes(losses, idle)
+            self._update()
 
     def forking_rng(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
@@ -233,6 +268,7 @@ class Engine:
     @contextmanager
     def with_ema_weights(self) -> Iterator[None]:
         """Inside, the models and `trained_weights` have the EMA, if the run keeps one."""
+        self.settle()
         ema = self.state.ema
         with self._breaking_on_error(), ema.in_place_of_the_weights() if ema else nullcontext():
             yield
@@ -259,9 +295,7 @@ class Engine:
 
     def agree(self, number: int) -> int:
         """The highest of the ranks' numbers, without waiting for any GPU."""
-        tensor = torch.tensor(int(number))
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._hosts)
-        return int(tensor)
+        return self._highest(number, self._hosts)
 
     @contextmanager
     def waiting_for_all(self) -> Iterator[None]:
@@ -278,11 +312,8 @@ class Engine:
 
     def stop_if_asked(self) -> None:
         """Raises on all ranks at once if any was asked to stop. A step that this cuts short changes no weight."""
-        if self.stop_request:
-            request = torch.tensor(int(self.stop_request()))
-            dist.all_reduce(request, dist.ReduceOp.MAX, self._stops)
-            if number := int(request):
-                raise RankFailed() if number == FAILURE else Stopped(number)
+        if self.stop_request and (number := self._highest(self.stop_request(), self._stops)):
+            raise RankFailed() if number == FAILURE else Stopped(number)
 
     def share_failure(self) -> bool:
         """Tells the other ranks of an error outside a step. Returns whether all have heard, and can save.
@@ -324,7 +355,7 @@ class Engine:
             )
 
     def _passes(self, losses: Losses, idle: frozenset[str]) -> torch.Tensor:
-        """Runs a step's forward and backward passes, and DeepSpeed's update after the last. Returns the loss."""
+        """Runs a step's forward and backward passes, and settles the last step after the first. Returns the loss."""
         self._stage.use_trace(idle)
         total = torch.zeros((), device=self.device)
         for number, compute in enumerate(losses, 1):
@@ -336,21 +367,38 @@ class Engine:
                     audit.check_loss(loss, self._stage)
                 self._deepspeed.backward(loss * self.ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks.
             audit.check_gradients_were_reduced(self._stage, self._trained)
-            self._deepspeed.step()
             total += loss.detach()
-        self._stage.after_update()
+            self.settle()
         return total
 
-    def _outcome(self, loss: torch.Tensor, grad_norm: float | None) -> StepResult:
-        """Sums the loss over ranks. Each rank's peak memory has a slot beside it, so one all-reduce carries both."""
-        slots = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
-        slots[0] = loss
-        slots[1 + self.rank].fill_(self.peak_memory)
-        dist.all_reduce(slots)
-        total, *peaks = slots.tolist()
-        return StepResult(total, grad_norm, int(max(peaks)))
+    def _update(self) -> Update:
+        update = self._updater.update()
+        self._stage.after_update()
+        return update
+
+    def _count_update(self, skipped: frozenset[str]) -> None:
+        state = self.state
+        if not state.updates:
+            state.optimizer.start_at_zero(skipped)
+        if not self._has_updated:
+            with self._breaking_on_error():
+                state.optimizer.check_is_savable()
+            self._has_updated = True
+        state.updates += 1
+        state.idle.update(sorted(skipped))
+        state.overflows = 0
+        if state.ema:
+            state.ema.update(state.updates)
+
+    def _highest(self, number: int, hosts: Any) -> int:
+        if self.ranks == 1:
+            return int(number)
+        tensor = torch.tensor(int(number))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, hosts)
+        return int(tensor)
 
     def _forward(self, work: Callable[[], Any]) -> Any:
+        self._updater.order_streams()
         with self._stage.forward_context():
             return self._deepspeed(partial(self._lockstep.run, work) if self._lockstep else work)
 

@@ -155,7 +155,8 @@ class Buffers:
             for name, buffer in persistent_buffers(root).items()
             if buffer in from_files or not self._is_of_a_trained_model(name)
         }
-        self._built = [name for name, buffer in persistent_buffers(root).items() if buffer not in from_files]
+        built = (name for name, buffer in persistent_buffers(root).items() if buffer not in from_files)
+        self._built = {name: root.get_submodule(name.rpartition(".")[0]) for name in built}  # the module of each
 
     def to_save(self) -> dict[str, torch.Tensor]:
         """Copies of the buffers that have changed, and of those that a trained model's result can get from no file."""
@@ -183,23 +184,38 @@ class Buffers:
                 module.register_buffer(attribute, value.to(self._device))
 
     @contextmanager
-    def kept_only_if(self, was_applied: Callable[[], bool]) -> Iterator[None]:
+    def kept_only_if(self, was_applied: Callable[[], bool | torch.Tensor]) -> Iterator[None]:
         """Undoes what a step did to the buffers, unless it was applied.
 
         A step that a signal cuts short is run again, and one that overflows may leave NaN behind.
         """
-        current = persistent_buffers(self._root) if self._built else {}
-        before = {name: current[name].detach().clone() for name in self._built if name in current}
+        before = {name: buffer.clone() for name, buffer in self._built_buffers().items()}
         try:
             yield
         except Stopped:
             self.restore(before)
             raise
-        if not was_applied():
-            self.restore(before)
+        applied = was_applied()
+        after = self._built_buffers()
+        for name, old in before.items():
+            new = after.get(name)
+            if isinstance(applied, torch.Tensor) and new is not None and _is_laid_out_like(new, old, applied.device):
+                torch.where(applied, new, old, out=new)  # so that the host need not wait for the answer
+            elif not applied:
+                self.restore({name: old})
+
+    def _built_buffers(self) -> dict[str, torch.Tensor]:
+        found = ((name, getattr(module, name.rpartition(".")[2], None)) for name, module in self._built.items())
+        return {name: buffer.data for name, buffer in found if buffer is not None}
 
     def _is_of_a_trained_model(self, name: str) -> bool:
         return name.partition(".")[0] in self._trained_models
+
+
+def _is_laid_out_like(new: torch.Tensor, old: torch.Tensor, device: torch.device) -> bool:
+    """A forward pass may have replaced a buffer with one of another size, or with an expanded view."""
+    is_alike = new.shape == old.shape and new.dtype == old.dtype and new.stride() == old.stride()
+    return is_alike and new.device == old.device == device
 
 
 @contextmanager
