@@ -1,6 +1,7 @@
 """Buffers that training changes are saved, restored and exported."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -90,10 +91,10 @@ def spec(tmp_path, llama, data):
     return jobs.write_spec(tmp_path, llama, data, task=f"{tmp_path}/mine.py:Mine", train=train)
 
 
-def plain_loop(steps, micro_batch_size=12):
+def plain_loop(steps, micro_batch_size=12, stepper=torch.optim.SGD):
     exec(MODELS, scope := {})
     models = scope["build"]()
-    optimizer = torch.optim.SGD(models["net"].parameters(), lr=0.01)
+    optimizer = stepper(models["net"].parameters(), lr=0.01)
     for _ in range(steps):
         for start in range(0, 12, micro_batch_size):
             (scope["loss_of"](models, scope["NUMBERS"][start : start + micro_batch_size]) / 12).backward()
@@ -120,6 +121,20 @@ def test_a_step_that_overflows_leaves_the_statistics_alone(tmp_path, spec):
 
     assert job.summary["skipped_steps"] == 1
     torch.testing.assert_close(tensors_in(job.output / "model"), plain_loop(2))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_under_adamw_the_device_puts_them_back(tmp_path, spec, device):
+    """The host then learns of the overflow only after the next forward pass."""
+    on_device = "torch.tensor(numbers).to(models['clock'].ticks, non_blocking=True)"
+    spoilt = MODELS.replace("self.both, batch.examples", "self.both, [torch.nan] * 2 if batch.step == 2 else NUMBERS")
+    (tmp_path / "mine.py").write_text(spoilt.replace("torch.tensor(numbers)", on_device))
+    adamw = ["train.optimizer=adamw", "train.weight_decay=0", "train.epsilon=1e-2", "train.precision=fp32"]
+    job = jobs.forked(spec, "launch.processes=1", f"launch.device={device}", *adamw)
+
+    assert job.summary["skipped_steps"] == 1
+    expected = plain_loop(2, stepper=partial(torch.optim.Adam, eps=1e-2))
+    torch.testing.assert_close(tensors_in(job.output / "model"), expected)
 
 
 def test_each_rank_gets_its_own_back_and_other_ranks_get_rank_0s(tmp_path, spec):

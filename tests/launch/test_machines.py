@@ -46,8 +46,8 @@ def the_same_end(launchers, status):
     return said
 
 
-def has_trained(run, steps=1):
-    return lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") >= steps
+def has_trained(run):
+    return lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n")
 
 
 def test_two_nodes_with_caches_of_their_own_train_as_one_node_does(node, tmp_path, llama, data, rows):
@@ -175,7 +175,7 @@ def test_a_node_that_dies_is_named_and_the_run_resumes(node, tmp_path, llama, da
     train, run = {"steps": 6, "batch_size": 7, "max_grad_norm": 0}, tmp_path / "run"
     spec = jobs.write_spec(tmp_path, llama, data, ranks=1, train=train, checkpoint={"every": 2})
     nodes = [node(number, spec, setup=partial(faults.plant, faults.STEP, 4, faults.sleep)) for number in (0, 1)]
-    nodes[0].wait_for(has_trained(run, 3))
+    nodes[0].wait_for((run / "checkpoints/step-2").exists)
     ranks = nodes[0].ranks + nodes[1].ranks
     nodes[dead].kill()
 

@@ -68,10 +68,10 @@ class Updater:
 
     def _norm(self) -> list[torch.Tensor]:
         """DeepSpeed's norm copies each gradient to fp64, and takes a collective and an upload for each group."""
-        squares = torch.cat([*map(_squares, self._engine.optimizer.grad_partitions_flat_buffers.values())]).sum()
+        total = torch.cat([*map(squares, self._engine.optimizer.grad_partitions_flat_buffers.values())]).sum()
         if dist.get_world_size() > 1:
-            dist.all_reduce(squares)
-        return [squares.sqrt()]
+            dist.all_reduce(total)
+        return [total.sqrt()]
 
     def _tell_adamw(self, norm: torch.Tensor) -> bool:
         """With `found_inf` set, as a GradScaler sets it, the fused kernel changes no weight, moment or count."""
@@ -79,7 +79,7 @@ class Updater:
         return False
 
 
-def _squares(values: torch.Tensor) -> torch.Tensor:
+def squares(values: torch.Tensor) -> torch.Tensor:
     """Partial sums of squares, in fp64. One long sum in fp32 would lose digits on a CPU."""
     rows, rest = values.tensor_split([len(values) - len(values) % _NORM_ROW])
     norms = torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), dim=1, dtype=torch.float32)
