@@ -1,8 +1,15 @@
-"""The places where the host may wait for the GPU inside a forward or backward pass. Any other fails its test."""
+"""The places where the host may wait for the GPU inside a step. Any other fails its test."""
 
 KNOWN_SYNCS = {
-    # DeepSpeed's timer, and the end of its backward pass: three times a micro-batch.
-    "deepspeed/utils/timer.py:_synchronize",
+    # The one of every step: the host reads the last step's outcome.
+    "zlaunch/zero/outcome.py:wait",
+    # fp16, offload, stages 1 and 2 and all optimizers but AdamW wait in the update. gpu/test_counts.py holds the rest.
+    "deepspeed/runtime/engine.py:_take_model_step",
+    # Whether to undo a step's change to a buffer is decided on the host, if the forward pass has resized it.
+    "zlaunch/zero/state.py:kept_only_if",
+    # The first update makes the optimizer's state for the models that it has passed over.
+    "zlaunch/zero/optimizer_state.py:_write",
+    # With offload, and before stage 3, DeepSpeed waits at the end of its backward pass.
     "deepspeed/runtime/zero/stage3.py:independent_gradient_partition_epilogue",
     "deepspeed/runtime/zero/stage_1_and_2.py:independent_gradient_partition_epilogue",
     # Likewise, where a parameter has had no gradient in a step.

@@ -1,4 +1,4 @@
-"""Writes each stream race, and each place where the host waits inside a training pass, to SIMULATED_GPU_LOG."""
+"""Writes each stream race, and each place where the host waits inside a training step, to SIMULATED_GPU_LOG."""
 
 import ctypes
 import json
@@ -14,6 +14,8 @@ from tests.simulated_gpu import native
 # A place is named after the innermost frame that is none of these.
 PLUMBING = ("tests/simulated_gpu/", "torch/", "deepspeed/utils/nvtx", "deepspeed/comm/", "deepspeed/accelerator/")
 STAGING = ("_stage", "copy_back")
+STEP = {("zlaunch/training/loop.py", "_step"), ("zlaunch/zero/engine.py", "step"), ("zlaunch/zero/engine.py", "settle")}
+UPDATE = ("deepspeed/runtime/engine.py", "_take_model_step")  # All syncs inside it count as one place.
 ROOT = f"{Path(__file__).parents[2]}/"
 
 _logged = set()
@@ -21,13 +23,15 @@ _logged = set()
 
 def report(kind, what):
     frames = [(_file_of(frame), frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
-    if kind == "sync" and not _is_in_a_pass(frames):
+    if kind == "sync" and not _is_in_a_step(frames):
         return
     # Where ranks share a GPU, DeepSpeed copies each collective's tensors through the host, for gloo.
     if kind == "sync" and any(file == "deepspeed/comm/torch.py" and name in STAGING for file, name, _ in frames):
         return
     places = (f"{file}:{function}" for file, function, _ in frames if not file.startswith(PLUMBING))
     place = next(places, None) or f"autograd:{torch._C._current_autograd_node().name()}"
+    if kind == "sync" and any((file, function) == UPDATE for file, function, _ in frames):
+        place = ":".join(UPDATE)
     log = os.environ.get("SIMULATED_GPU_LOG")
     if log and (kind, what, place) not in _logged:
         _logged.add((kind, what, place))
@@ -40,12 +44,10 @@ def _file_of(frame):
     return frame.f_code.co_filename.rpartition("-packages/")[2].removeprefix(ROOT)
 
 
-def _is_in_a_pass(frames):
-    """Whether the frames are in a pass of `Engine.step`. The backward pass's thread has no such frames."""
-    calls = {(file, function) for file, function, _ in frames}
-    in_engine = calls & {("deepspeed/runtime/engine.py", "forward"), ("deepspeed/runtime/engine.py", "backward")}
+def _is_in_a_step(frames):
+    """Whether the frames are in a step, from its seeding to its line of metrics. A backward pass has its own thread."""
     in_backward_pass = torch._C._current_graph_task_id() != -1 and torch.distributed.is_initialized()
-    return in_backward_pass or bool(in_engine and ("zlaunch/zero/engine.py", "step") in calls)
+    return in_backward_pass or any((file, function) in STEP for file, function, _ in frames)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)

@@ -49,7 +49,7 @@ def pytest_runtest_call():
     finally:
         faults = take_faults()
     if faults:
-        titles = {"race": "A stream race", "sync": "A host sync inside a pass"}
+        titles = {"race": "A stream race", "sync": "A host sync inside a step"}
         lines = (f"{titles[one['kind']]} in {one['place']}: {one['what']}\n  {one['stack']}" for one in faults)
         pytest.fail("\n".join(lines), pytrace=False)
     return result
