@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
+from zlaunch.tensors.upload import upload
+
 
 def predict_on_patches(model: Any, noisy: Tensor, references: Sequence[Tensor] = (), **inputs: Any) -> Tensor:
     """Calls a denoiser that takes patches and their positions as FLUX.1 does, and gives latents back."""
     latents = [noisy, *references]
-    places = patch_positions(latents).to(noisy, non_blocking=True)
+    places = upload(patch_positions(latents), noisy.device, noisy.dtype)
     return unpatchify(model(hidden_states=patchify_all(latents), img_ids=places, **inputs).sample, noisy)
 
 

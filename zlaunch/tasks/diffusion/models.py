@@ -30,6 +30,7 @@ from zlaunch.tasks.diffusion.turns import Turns
 from zlaunch.tasks.diffusion.vae import ready_for_samples
 from zlaunch.tasks.sequence_parallel import SequenceGroup
 from zlaunch.tensors.reader import PRECISIONS
+from zlaunch.tensors.upload import upload
 
 CachedOutputs = dict[str, EncoderOutputs]  # what the latent cache holds for one prompt, by encoder
 
@@ -190,7 +191,7 @@ class PipelineModels:
         def outputs(name: str) -> list[EncoderOutputs]:
             if name not in cached[0]:
                 return self.encode(name, prompts, device)
-            return [{key: value.to(device, non_blocking=True) for key, value in one[name].items()} for one in cached]
+            return [{key: upload(value, device) for key, value in one[name].items()} for one in cached]
 
         encoded = {name: outputs(name) for name in self.family.encoders}
         return self.family.prompt_arguments(TextEmbeddings([prompt.caption for prompt in prompts], encoded))
@@ -217,4 +218,4 @@ def pipeline_identity(family: Family, files_of_models: Iterable[list[Path]]) -> 
 
 
 def _stacked(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    return torch.stack(list(tensors)).to(device, non_blocking=True)
+    return upload(torch.stack(list(tensors)), device)

@@ -14,6 +14,7 @@ from zlaunch.data.images.decode import Size
 from zlaunch.models.pipeline import PipelineFolder
 from zlaunch.tasks.diffusion.conditioning import Prompt
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder
+from zlaunch.tensors.upload import upload
 
 PICTURE_TOKEN = "<|image_pad|>"
 PICTURE = f"<|vision_start|>{PICTURE_TOKEN}<|vision_end|>"
@@ -54,7 +55,7 @@ class QwenVl(LanguageModelEncoder):
         mask = pad_sequence(list(map(torch.ones_like, tokens)), batch_first=True)
         # Without the token types, transformers places a picture's tokens in one line, and not on their grid.
         inputs = {"tokens": padded, "mask": mask, "mm_token_type_ids": (padded == self._picture_id).int(), **pixels}
-        states = self._states(model, **{name: value.to(device, non_blocking=True) for name, value in inputs.items()})
+        states = self._states(model, **{name: upload(value, device) for name, value in inputs.items()})
         return [{"states": states[row, self._skipped : len(tokens[row])]} for row in range(len(prompts))]
 
     def picture_slots(self, counts: Sequence[int], length: int) -> torch.Tensor:

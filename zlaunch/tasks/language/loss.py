@@ -29,6 +29,7 @@ from zlaunch.tasks.language.packing import packed_inputs
 from zlaunch.tasks.language.padded_rows import padded_attention
 from zlaunch.tasks.language.split_rows import sums_by_row, token_bounds
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
+from zlaunch.tensors.upload import upload
 
 ExtraInputs = Callable[[torch.Tensor], dict[str, Any]]  # those of the images, for a micro-batch's padded tokens
 
@@ -91,7 +92,7 @@ class TokenLosses:
         places = padded(marks, False, CPU).flatten().nonzero()[:, 0]
         if self.group.size > 1:
             return self._split_losses(rows, places, device)
-        places = places.to(device, non_blocking=True)
+        places = upload(places, device)
         with self._inputs(rows, device) as inputs:
             tokens = inputs["input_ids"]
             return self._losses(inputs | extra(tokens), places - 1, tokens.flatten()[places])
@@ -107,7 +108,7 @@ class TokenLosses:
         if not len(own):  # It must still call the head, and not every kernel takes an empty input.
             predicting = targets = torch.zeros(1, dtype=torch.long)
         with self._inputs(rows, device) as inputs:
-            losses = self._losses(inputs, *(each.to(device, non_blocking=True) for each in (predicting, targets)))
+            losses = self._losses(inputs, *(upload(each, device) for each in (predicting, targets)))
         return group.gather(losses[: len(own)], 0, counts)
 
     def _inputs(self, rows: list[list[int]], device: torch.device) -> AbstractContextManager[dict[str, Any]]:

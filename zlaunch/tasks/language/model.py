@@ -36,6 +36,7 @@ from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision, position_limit, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import with_token_rows
 from zlaunch.tensors.reader import PRECISIONS
+from zlaunch.tensors.upload import upload
 
 LANGUAGE_MODEL, PROJECTOR, VISION_TOWER = PARTS = ("language_model", "projector", "vision_tower")
 
@@ -135,7 +136,7 @@ def logits_of(model: PreTrainedModel, inputs: dict[str, Any]) -> torch.Tensor:
 def padded(rows: list[list[Any]], value: float, device: torch.device, side: str = "right") -> torch.Tensor:
     tensors = [torch.tensor(row) for row in rows]
     whole = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
-    return whole.to(device, non_blocking=True)
+    return upload(whole, device)
 
 
 def text_inputs(rows: list[list[int]], padding: int, device: torch.device, side: str = "right") -> dict[str, Any]:
@@ -168,7 +169,7 @@ def image_inputs(processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.d
                 value = torch.nn.functional.pad(
                     value, (0, tokens.shape[1] - value.shape[1], 0, len(tokens) - len(value))
                 )
-            inputs[name] = value.to(tokens.device, dtype if value.is_floating_point() else None, non_blocking=True)
+            inputs[name] = upload(value, tokens.device, dtype if value.is_floating_point() else None)
     return inputs
 
 

@@ -26,6 +26,7 @@ from zlaunch.tasks.language import cpu_attention
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.split_rows import rope_for_length, with_fillers, with_heads
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
+from zlaunch.tensors.upload import upload
 
 # The architectures whose sequences can be packed. For each, tests/tasks/test_packing.py compares packed and single
 # rows. Read the model's code too before you add one, since some config may turn on what a tiny one lacks. Nothing may
@@ -80,7 +81,7 @@ def packed_inputs(
         masks_from(partial(_packed_mask, lengths, kernels, group)),
         rope_for_length(model, max(lengths)) if group.size > 1 else nullcontext(),
     ):
-        yield {name: values.to(device, non_blocking=True) for name, values in inputs.items()}
+        yield {name: upload(values, device) for name, values in inputs.items()}
 
 
 def attend_by_row(config: Any) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.partitioned_param_coordinator import ZeRoTraceMode
 from torch import nn
@@ -318,7 +317,6 @@ class Partitioned(Stage):
         for index in range(len(self.masters())):
             self.engine.optimizer._reassign_or_swap_out_partitioned_parameters(index)
         self.after_update()
-        get_accelerator().synchronize()  # The stream that gathers does not wait for the one that wrote.
 
     def after_update(self) -> None:
         self._resident_holders.gather()

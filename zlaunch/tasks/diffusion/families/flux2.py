@@ -15,6 +15,7 @@ from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbedding
 from zlaunch.tasks.diffusion.family import ATTENTION, SamplerSettings
 from zlaunch.tasks.diffusion.latents import patch_positions, patchify_all, per_channel, positions, unpatchify
 from zlaunch.tasks.diffusion.references import MOST_REFERENCES, TakesReferences
+from zlaunch.tensors.upload import upload
 
 TEXT_LAYERS = (10, 20, 30)
 KLEIN_TEXT_LAYERS = (9, 18, 27)  # These are the pipeline's. diffusers' training script has others.
@@ -47,7 +48,7 @@ class Flux2(TakesReferences):
             guidance=self._guidance_for(noisy),
             encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=positions(1, 1, 1, self.length).to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
-            img_ids=places.to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1),
+            img_ids=upload(places, noisy.device).expand(len(noisy), -1, -1),
         ).sample
         return unpatchify(tokens, noisy)
 

@@ -15,6 +15,7 @@ from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import Family, SamplerSettings
 from zlaunch.tasks.diffusion.latents import patch_grid, positions
+from zlaunch.tensors.upload import upload
 
 TEXT_LAYERS = (*range(1, 35, 3), 36)
 UNSHIFTED_RESOLUTION = 512
@@ -102,7 +103,7 @@ def _as_encoded(
         segments = torch.where(indicator > 0, 1, -1)
         return pad(features, (0, 0, padding, len(image))), pad(places, (0, 0, padding, 0)), segments, indicator
 
-    return tuple(torch.stack(rows).to(device, non_blocking=True) for rows in zip(*map(inputs, prompt), strict=True))
+    return tuple(upload(torch.stack(rows), device) for rows in zip(*map(inputs, prompt), strict=True))
 
 
 def _packed(latents: Tensor) -> Tensor:

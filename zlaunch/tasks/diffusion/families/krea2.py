@@ -13,6 +13,7 @@ from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncode
 from zlaunch.tasks.diffusion.families.qwen_image import QwenImage
 from zlaunch.tasks.diffusion.family import SamplerSettings, checkpoint_too
 from zlaunch.tasks.diffusion.latents import patch_grid, patchify, positions, unpatchify
+from zlaunch.tensors.upload import upload
 
 DISTILLED_MU = 1.15
 
@@ -41,7 +42,7 @@ class Krea2(QwenImage):
             hidden_states=patchify(noisy),
             encoder_hidden_states=given.text["prompt_embeds"],
             timestep=timesteps / 1000,
-            position_ids=places.to(noisy.device, non_blocking=True),
+            position_ids=upload(places, noisy.device),
             encoder_attention_mask=given.text["prompt_embeds_mask"],
         ).sample
         return unpatchify(tokens, noisy)

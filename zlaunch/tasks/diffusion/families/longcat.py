@@ -11,6 +11,7 @@ from zlaunch.tasks.diffusion.conditioning import Conditioning, PromptArguments
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, LanguageModelEncoder, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import JOINT_ATTENTION, Family
 from zlaunch.tasks.diffusion.latents import patch_grid, patchify, positions, unpatchify
+from zlaunch.tensors.upload import upload
 
 LENGTH = 512  # of a caption, in tokens. The image's positions begin there.
 
@@ -41,7 +42,7 @@ class LongCatImage(Family):
             timestep=timesteps / 1000,
             encoder_hidden_states=given.text["prompt_embeds"],
             txt_ids=text_places.to(noisy.device, non_blocking=True),
-            img_ids=image_places.to(noisy.device, non_blocking=True),
+            img_ids=upload(image_places, noisy.device),
         ).sample
         return unpatchify(tokens, noisy)
 

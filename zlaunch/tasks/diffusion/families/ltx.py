@@ -17,6 +17,7 @@ from zlaunch.tasks.diffusion.encoders import T5, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.family import Family
 from zlaunch.tasks.diffusion.latents import per_channel, positions
 from zlaunch.tasks.diffusion.objectives import FlowMatching, NoisyLatents, Objective
+from zlaunch.tensors.upload import upload
 
 DECODING = {"decode_timestep": 0.05, "decode_noise_scale": 0.025}  # the makers', for a VAE that denoises as it decodes
 
@@ -117,7 +118,7 @@ class LtxCondition(Ltx):
         frame, y, x = positions(*noisy.shape[2:]).T.float()
         seconds = ((frame - 1) * self.frame_stride + 1).clamp(min=0) * (1 / self.fps)
         places = torch.stack([seconds, y * self.vae_scale, x * self.vae_scale])
-        return {"video_coords": places.to(noisy.device, non_blocking=True).expand(len(noisy), -1, -1)}
+        return {"video_coords": upload(places, noisy.device).expand(len(noisy), -1, -1)}
 
     def _stock_shift(self, tokens: int) -> float:
         """Its pipeline has a fixed schedule and no shift. This is that of the makers' trainer, and of version 0.9.0."""

@@ -13,6 +13,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.diffusion.conditioning import Conditioning, Controls, Prompt, PromptArguments, View
 from zlaunch.tasks.diffusion.encoders import EncoderOutputs, TextEmbeddings, TextEncoder
 from zlaunch.tasks.diffusion.families.wan import Wan
+from zlaunch.tensors.upload import upload
 
 IMAGE_ENCODER = "image_encoder"
 
@@ -48,7 +49,7 @@ class ClipVision(TextEncoder):
 
     def encode_prompts(self, model: Any, prompts: list[Prompt], device: torch.device) -> list[EncoderOutputs]:
         pictures = [prompt.pictures[0].picture() for prompt in prompts]
-        pixels = self._processor(images=pictures, return_tensors="pt").pixel_values.to(device, non_blocking=True)
+        pixels = upload(self._processor(images=pictures, return_tensors="pt").pixel_values, device)
         return [{"states": row} for row in model(pixels, output_hidden_states=True).hidden_states[-2]]
 
     def key(self, prompt: Prompt) -> Any:
