@@ -72,6 +72,7 @@ ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
 TILED, OFFLOADED = "train.tiled_mlp=true", "zero.offload_activations=true"
 ONE_ROW = f"train.batch_size=1 train.steps=2 {PARTITIONED}"
 OVER_2, OVER_3, OVER_4 = (f"zero.sequence_parallel={size} launch.processes={size} {ONE_ROW}" for size in (2, 3, 4))
+SPLIT_LORA = f"{LORA} {TIGHT} zero.sequence_parallel=2 train.steps=2"
 # The model, the tokens in a row or the side of an image, and the overrides.
 JOBS = {
     "dense": ("dense", 200, ""),
@@ -90,23 +91,23 @@ JOBS = {
     "FLUX": ("flux", 64, f"{CHECKPOINTED} {PARTITIONED} eval.prompts=fox eval.inference_steps=1"),
     "FLUX QLoRA": ("deep_flux", 32, f"{SMALL_CARD} model.quantize=fp8"),
     "Wan 2.2 LoRA": ("wan22", 64, f"{LORA} {TIGHT} train.batch_size=2"),
-    "a long row": ("long", 2000, f"{OVER_2} {CHECKPOINTED} {TILED} {OFFLOADED}"),
+    "a long row": ("long", 1500, f"{OVER_2} {CHECKPOINTED} {TILED} {OFFLOADED}"),
 }
 MORE_JOBS = {
     "split": ("long", 2000, f"{OVER_4} {CHECKPOINTED}"),
     "split, not checkpointed": ("long", 1000, f"{OVER_4} {LORA}"),
     "split unevenly": ("long", 1501, f"{OVER_3} {LORA}"),
-    "split unevenly, tiled": ("long", 2001, f"{OVER_3} {LORA} {TILED} {OFFLOADED} {CHECKPOINTED}"),
+    "split unevenly, tiled": ("long", 3001, f"{OVER_3} {LORA} {TILED} {OFFLOADED} {CHECKPOINTED}"),
     "split pairs": ("long", 600, f"{OVER_2} {LORA} {CHECKPOINTED} task=dpo"),
     "split, in two groups": ("long", 600, f"{LORA} {CHECKPOINTED} zero.sequence_parallel=2 launch.processes=4"),
     "split validation rows": ("long", 150, f"{OVER_2} {LORA} {CHECKPOINTED} data.eval=VALIDATION"),
-    "split experts": ("long_experts", 1200, f"{OVER_2} {ATTENTION_LORA} {CHECKPOINTED} {TILED}"),
-    "split clips": ("wan22", 128, f"{OVER_2} {LORA} {TIGHT}"),
+    "split experts": ("long_experts", 1200, f"{OVER_2} {ATTENTION_LORA} {CHECKPOINTED}"),
+    "split clips": ("wan22", 128, f"{SPLIT_LORA}"),
     "split clips, not checkpointed": ("wan22_5b", 256, f"{OVER_3} {LORA} {SHORT_CAPTIONS}"),
-    "split clips, tiled and offloaded": ("wan22", 128, f"{OVER_2} {LORA} {TIGHT} {TILED} {OFFLOADED}"),
-    "split clips, with no cache": ("wan_vae", 32, f"{OVER_2} {LORA} {TIGHT} data.cache=false"),
-    "split clips, with joint attention": ("hunyuan_video", 128, f"{OVER_2} {LORA} {TIGHT}"),
-    "split images": ("flux", 64, f"{OVER_2} {LORA} {TIGHT}"),
+    "split clips, tiled and offloaded": ("wan22", 128, f"{SPLIT_LORA} {TILED} {OFFLOADED}"),
+    "split clips, with no cache": ("wan_vae", 32, f"{SPLIT_LORA} data.cache=false"),
+    "split clips, with joint attention": ("hunyuan_video", 128, f"{SPLIT_LORA}"),
+    "split images": ("flux", 64, f"{SPLIT_LORA}"),
     "tiled": ("long", 1000, f"{ONE_ROW} {LORA} {TILED}"),
     "offloaded activations": ("deep", 600, f"{ONE_ROW} {LORA} {CHECKPOINTED} {OFFLOADED}"),
     "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),

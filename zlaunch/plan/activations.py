@@ -18,7 +18,11 @@ def activations_of_a_rank(spec: Spec, workload: Workload, tokens: int) -> Activa
         each = replace(each, checkpointed=each.checkpointed - each.offloaded)
     else:
         each = replace(each, pinned=0)
-    return each if size == 1 else _divided(each, workload, size)
+    if size > 1:
+        each = _divided(each, workload, size)
+    floor = workload.activations.floor
+    checkpointed = each.checkpointed and max(each.checkpointed, floor)
+    return replace(each, kept=max(each.kept, floor), checkpointed=checkpointed, evaluation=max(each.evaluation, floor))
 
 
 def pass_bytes(spec: Spec, each: Activations, tokens: float) -> float:
@@ -64,4 +68,4 @@ def _exchanged(heads: int, key_heads: int, size: int) -> tuple[float, float]:
     attended = queries / heads
     even_share = 2 * (heads + key_heads) / heads / size
     # Attention keeps its output by heads, and the next layer keeps the same by tokens.
-    return arrived + attended - even_share + 1 / size, 2 * arrived
+    return arrived + attended - even_share + 1 / size, arrived
