@@ -10,7 +10,7 @@ _SMALLER_STEPS = (
 )
 _LESS_RAM = (
     f"On CPU ranks, {_SMALLER_STEPS}. On GPUs, use less zero.offload, which needs more RAM, not less. "
-    "`zlaunch plan` shows what takes the memory."
+    "So does zero.offload_activations. `zlaunch plan` shows what takes the memory."
 )
 _FULL_GPU = (
     r"CUDA (error: )?out of memory|Cuda failure.*out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|OutOfMemoryError"
@@ -21,7 +21,8 @@ _BROKEN_CODE = r"(Syntax|Indentation|Import|ModuleNotFound|Name|NotImplemented)E
 _ADVICE = {
     _FULL_GPU: (
         f"The GPU's memory is full. See that no other program holds it (nvidia-smi). Then {_SMALLER_STEPS}, "
-        "or zero.offload. `zlaunch plan` shows what takes the memory."
+        "or zero.offload. For long rows, see train.tiled_mlp, zero.sequence_parallel and zero.offload_activations. "
+        "`zlaunch plan` shows what takes the memory."
     ),
     r"shared memory segment|/dev/shm|Bus error": (
         "Shared memory (/dev/shm) is probably full. In Docker, add --shm-size=8g or --ipc=host."

@@ -145,7 +145,8 @@ def evaluation_bytes(spec: Spec, workload: Workload, tokens: int) -> float:
     """What a micro-batch of so many validation tokens takes."""
     each = activations_of_a_rank(spec, workload, tokens)
     logits = _logits(workload.activations, tokens / spec.zero.ranks_per_row)
-    return tokens * each.evaluation + each.fixed_checkpointed + logits
+    in_a_block = tokens * each.evaluation  # The logits reuse half of it, as they do in a training pass.
+    return max(in_a_block, in_a_block / 2 + logits) + each.fixed_checkpointed
 
 
 def _held(spec: Spec, sizes: ModelSizes) -> tuple[Breakdown, Breakdown]:
