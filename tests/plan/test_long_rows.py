@@ -96,7 +96,9 @@ def test_activations_are_offloaded_only_as_far_as_the_ram_holds_them(llama_8b):
 
     assert (small.spec.zero.offload_activations, small.memory.fits) == (False, False)
     assert (enough.spec.zero.offload_activations, enough.memory.fits) == (True, True)
-    assert enough.most_tokens < 1200 * K < planned(llama_8b, 1024 * K).most_tokens
+    # The GPUs have room for more tokens at once than 85% of this RAM has.
+    tight = planned(llama_8b, 1024 * K, replace(EIGHT, host_memory=360 * GB))
+    assert 1024 * K <= tight.most_tokens < min(enough.most_tokens, 0.85 * 360 * GB / (32 * 4096 * 2))
 
 
 def test_a_group_spans_machines_only_after_offloading(llama_8b):
@@ -108,7 +110,7 @@ def test_a_group_spans_machines_only_after_offloading(llama_8b):
 def test_a_long_validation_row_is_split_and_not_offloaded(llama_8b):
     each = llama_8b.workload.activations
     each = replace(each, evaluation=120_000, tiled=replace(each.tiled, evaluation=60_000))
-    plan = planned(llama_8b, K, activations=each, longest_validation=2048 * K, validation_rows=1)
+    plan = planned(llama_8b, K, activations=each, longest_validation=1536 * K, validation_rows=1)
 
     assert plan.memory.fits
     assert (plan.spec.zero.sequence_parallel, plan.spec.zero.offload_activations) == (4, False)

@@ -185,6 +185,8 @@ class Workload:
 
     def micro_batch_tokens(self, spec: Spec, most_tokens: int | None) -> int:
         """The tokens of the heaviest micro-batch. Sorted rows, or a few very long ones, make it more than expected."""
+        if most_tokens and self.lengths[-2:].sum() > most_tokens:  # No two rows go together.
+            return self.longest
         rows = int(spec.train.micro_batch_size)
         tokens = self.expected_tokens(spec, rows)
         for lengths in self.fullest_steps:
