@@ -2,6 +2,7 @@
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 
 from zlaunch.compat import patch
 
@@ -15,5 +16,7 @@ def softmax_backward(upstream: torch.Tensor, result: torch.Tensor) -> torch.Tens
     return torch._softmax_backward_data(upstream, result, -1, result.dtype)
 
 
-def set_recompile_limit(graphs: int) -> None:
-    patch(torch._dynamo.config, "recompile_limit", graphs)
+def configure_compiler(most_graphs: int) -> None:
+    patch(torch._dynamo.config, "recompile_limit", most_graphs)
+    # Otherwise a graph saves a weight's transpose, detached, which keeps every gathered block alive for the pass.
+    patch(torch._functorch.config, "recompute_views", True)

@@ -85,14 +85,16 @@ PRIVATE_NAMES = {
     ),
     "peft.tuners.tuners_utils:": "check_target_module_exists",
     "peft.utils:": "set_additional_trainable_modules",
+    "torch:": "_dynamo _functorch _softmax_backward_data",
     "torch:Tensor": "_base _version",
     "torch:_C": (
-        "_current_graph_task_id _disabled_torch_function_impl _storage_Use_Count "
-        "DisableTorchFunctionSubclass"
+        "_current_graph_task_id _disabled_torch_function_impl _storage_Use_Count DisableTorchFunctionSubclass"
     ),
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten": "_grouped_mm _unsafe_view",
     "torch:ops.aten.add.Tensor": "_schema",
+    "torch._dynamo:config": "recompile_limit",
+    "torch._functorch:config": "recompute_views",
     "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent": (
         "_exit_barrier _monitor_workers _pcontext _shutdown"
     ),

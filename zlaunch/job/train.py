@@ -34,6 +34,7 @@ from zlaunch.run.folder import RunFolder, export_command
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import flat
 from zlaunch.tasks import task_class
+from zlaunch.tasks.compilation import check_can_compile
 from zlaunch.tensors.checkpoint import RunRecord
 from zlaunch.training.worker import RANK_MODULE
 from zlaunch.ui.plan import abridged, derived_lines, example_values, long_rows_in_words, plan_notes
@@ -151,6 +152,8 @@ def prepare_job(
         stored.check_best_is_kept(record)
     start = stored.step if stored else 0
     task.check()
+    if plan.spec.train.compile:
+        check_can_compile(task.components.values(), plan.spec.launch.device)
     run.check_is_ours()  # Preparing may have taken hours.
     drop_drafts(run, has_checkpoint=start > 0)
     check_disk(run, plan, result_bytes(task, plan, start), start, screen)

@@ -417,7 +417,7 @@ class TrainSpec(Section):
     tiled_mlp: Auto | bool = "auto"
     """Run each MLP on a part of the tokens at a time. `auto` turns it on when a long row would not fit without it."""
     compile: Auto | bool = "auto"
-    """Compile the model's repeated blocks with `torch.compile`."""
+    """[Compile](speed.md#compiling) the model's repeated blocks with `torch.compile`. `auto` does not."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides the order of rows, the validation share, a LoRA's start, dropout and noise."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zlaunch.adapters.inject import is_mixer
 from zlaunch.compat.huggingface import checkpoint_function, set_checkpoint_function
-from zlaunch.compat.kernels import set_recompile_limit
+from zlaunch.compat.kernels import configure_compiler
 from zlaunch.errors import UsageError
 from zlaunch.models.component import Component
 
@@ -39,7 +39,7 @@ def compile_blocks(components: Iterable[Component]) -> None:
 
     Gradient checkpointing and a block's hooks, such as those that gather its weights, stay outside the graphs.
     """
-    set_recompile_limit(MOST_GRAPHS)
+    configure_compiler(MOST_GRAPHS)
     compiled = torch.compile(_call, dynamic=True)  # Each micro-batch has another length or bucket.
 
     def with_gradients(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
