@@ -89,6 +89,7 @@ def test_a_variable_that_the_tasks_file_sets_holds_for_the_ranks_imports(tmp_pat
     ranks = noted(noting_spec(tmp_path, top="os.environ['OMP_NUM_THREADS'] = '1'"), OMP_NUM_THREADS="2")
 
     assert [(rank["is_forked"], rank["threads"]) for rank in ranks] == [(False, 1)] * 2
+    assert "changed OMP_NUM_THREADS" in (tmp_path / "run/logs/launcher.log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, some_of
 from zlaunch.host import SERVER_VARIABLE, adopt_orphans, freezing_gc
 from zlaunch.launch.nodes import Nodes
 from zlaunch.spec import Spec
@@ -62,9 +62,12 @@ class ForkServer:
         with suppress(OSError):  # After a restart, it is closed already.
             self._link.settimeout(timeout)
         found = self._reply()
-        is_alike = found is not None and self._given.keys() <= variables.keys()
-        is_alike = is_alike and all(value in (self._given.get(key), found.get(key)) for key, value in variables.items())
-        if not is_alike or not adopt_orphans(True):
+        if found is None or not adopt_orphans(True):
+            self.close()
+            return
+        changed = [key for key, value in variables.items() if value not in (self._given.get(key), found.get(key))]
+        if changed := [*changed, *(self._given.keys() - variables.keys())]:
+            print(f"Preparing changed {some_of(changed)}, so each rank imports the libraries itself.", file=sys.stderr)
             self.close()
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ def serve_forks(import_libraries: Callable[[], object]) -> None:
         with freezing_gc():
             importlib.import_module(task_module)
         if threading.active_count() > 1 or not _torch_survives_a_fork():
-            sys.exit("An import has started CUDA or a thread, so each rank will import the libraries itself.")
+            sys.exit("An import has started CUDA or a thread, so each rank imports the libraries itself.")
         _reply(replies, dict(os.environ))
         for request in requests:
             if _fork_an_orphan():
@@ -49,9 +49,11 @@ def _torch_survives_a_fork() -> bool:
     """Tries it in a child. Once this process has used them, CUDA fails there, and OpenMP hangs."""
     import torch
 
+    server = os.getpid()
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:
+        die_with_parent(server)
         signal.alarm(TRIAL_SECONDS)
         torch.ones(1 << 20).sum()
         if os.environ["DS_ACCELERATOR"] == "cuda":
