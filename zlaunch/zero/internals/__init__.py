@@ -1,6 +1,7 @@
 """Every use of a name that DeepSpeed does not promise to keep, and a few of torch's. `compat/versions.py` lists all."""
 
 from datetime import timedelta
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,8 @@ def allow_cpu_ranks() -> None:
     patch(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
     # DeepSpeed asks for fp16 instructions that few CPUs have. torch runs fp16 without them.
     patch(get_accelerator(), "is_fp16_supported", lambda: True)
+    # Each reduction of gradients asks for this, and DeepSpeed would run numactl each time.
+    patch(get_accelerator(), "device_count", cache(get_accelerator().device_count))
 
 
 def import_muon_uncompiled() -> None:
