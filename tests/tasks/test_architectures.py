@@ -11,9 +11,9 @@ from tests.support.sweeps import each
 from zlaunch.tensors.reader import WeightFiles
 
 # Each has a trait of its own. In full: capped logits; a head that is renamed on loading; a vision tower that text never
-# reaches; blocks that run several times; blocks that return a list. With a LoRA: Conv1D layers and a tied head; experts
-# that are fused on loading; state-space layers; a router that is a Linear.
-IN_FULL = ["gemma2", "gpt_neox", "gemma3", "hrm_text", "openai-gpt"]
+# reaches; blocks that run several times; blocks that return a list; a head width for each layer. With a LoRA: Conv1D
+# layers and a tied head; experts that are fused on loading; state-space layers; a router that is a Linear.
+IN_FULL = ["gemma2", "gpt_neox", "gemma3", "hrm_text", "openai-gpt", "gemma4_text"]
 WITH_LORA = ["gpt2", "mixtral", "mamba", "phimoe"]
 CHOSEN = IN_FULL + WITH_LORA
 # With these tiny settings their gradients are large, and so is the rounding.
@@ -29,6 +29,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def base(request, tmp_path):
+    if request.param == "xlnet":
+        pytest.skip("refused, since it is bidirectional")
     try:
         with torch.device("meta"):
             assert AutoModelForCausalLM.from_config(tiny.config(request.param)).num_parameters() < 8e6

@@ -14,7 +14,7 @@ from zlaunch.data.batches import batches
 from zlaunch.tasks.language import packing
 from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.packing import PACKABLE
-from zlaunch.tasks.language.split_rows import head_counts
+from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.sequence_parallel import SequenceGroup
 from zlaunch.zero.mesh import join_mesh
 
@@ -96,7 +96,7 @@ def on_ranks(tmp_path, llama, data):
 
 def check_architecture(group, architecture):
     model = model_of(architecture)
-    assert head_counts(model)[0] == 4
+    assert Shape.of(model.config).heads == 4
     ropes = [module for module in model.modules() if "rope_type" in vars(module)]
     assert ropes in ([], [getattr(model.get_decoder(), "rotary_emb", None)]), "no other is told of the longest row"
     assert_equals_row_by_row(group, model)

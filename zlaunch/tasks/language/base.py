@@ -39,7 +39,7 @@ from zlaunch.tasks.language.norms import fuse_norms
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.quantization import quantized
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
-from zlaunch.tasks.language.split_rows import head_counts
+from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import note_unknown_tokens
 from zlaunch.tasks.quantization import description
@@ -194,7 +194,8 @@ class LanguageTask(Task):
         return f"only packed rows can be split, and {self._packing_obstacle or 'train.packing is false'}"
 
     def attention_heads(self) -> tuple[int, int]:
-        return head_counts(self.model)
+        shape = Shape.of(self.model.config)
+        return shape.heads, shape.key_heads
 
     def data_preview(self, progress: Progress) -> DataPreview:
         sizes = self.examples.sizes // self.spec.task_row.sequences

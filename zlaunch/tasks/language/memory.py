@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from zlaunch.compat.huggingface import attention_implementation, set_attention_implementation
 from zlaunch.models.component import Component, trains
@@ -17,6 +16,7 @@ from zlaunch.tasks.base import CPU, FP32, Activations
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.padded_rows import has_no_square_masks
+from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tensors.reader import PRECISIONS
 
@@ -72,8 +72,8 @@ def activations(
         set_attention_implementation(model.config, attention)
     if not model.supports_gradient_checkpointing:
         body = replace(body, checkpointed=None)
-    heads, _, head_width = _heads(config)
-    body = replace(body, queries=heads * head_width * dtype.itemsize, attention_layers=_width_and_depth(config)[1])
+    shape = Shape.of(config)
+    body = replace(body, queries=shape.heads * shape.head_width * dtype.itemsize, attention_layers=shape.layers)
     if trial:  # The trace has the logits, but not their two gradients.
         return replace(body, logits=config.vocab_size * 2 * FP32 if model.get_output_embeddings() else 0)
     if linear_head(model):
@@ -87,12 +87,11 @@ def activations(
 def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[list[int]], new_tokens: int) -> int:
     """What `generate` holds: the KV cache, one block's work on the prompts, and a few logits."""
     config = model.config.get_text_config()
-    width, layers = _width_and_depth(config)
-    heads, key_heads, head_width = _heads(config)
+    layers, width, heads, key_heads, head_width, inner_width = Shape.of(config)
     prompt = max(map(len, prompts))
     # One layer's cache is copied as it grows, and is repeated for every head.
     cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
-    prefill = prompt * (8 * width + 3 * _inner_width(config))
+    prefill = prompt * (8 * width + 3 * inner_width)
     return len(prompts) * ((cache + prefill) * dtype.itemsize + config.vocab_size * 16)
 
 
@@ -136,10 +135,10 @@ def _traced(
 def _guessed(model: PreTrainedModel, itemsize: int, longest: int, has_images: bool) -> Activations:
     """A cautious guess at the activations, from the widths alone."""
     config = model.config.get_text_config()
-    width, layers = _width_and_depth(config)
-    block = max(40 * width, 22 * width + 5 * _inner_width(config)) * itemsize
+    layers, width, heads, _, _, inner_width = Shape.of(config)
+    block = max(40 * width, 22 * width + 5 * inner_width) * itemsize
     if attention_implementation(config) == "eager":  # It keeps every score: in fp32, rounded, and soft-capped.
-        block += getattr(config, "num_attention_heads", 0) * longest * (FP32 + 2 * itemsize)
+        block += heads * longest * (FP32 + 2 * itemsize)
     kept = layers * block
     checkpointed = layers * width * itemsize + 2 * block
     vision = getattr(model.config, "vision_config", None)
@@ -149,20 +148,3 @@ def _guessed(model: PreTrainedModel, itemsize: int, longest: int, has_images: bo
         kept += 40 * patches * (depth if trains(model.get_encoder(modality="image")) else 1)
         checkpointed += (80 + depth) * patches
     return Activations(kept, checkpointed)
-
-
-def _width_and_depth(config: PreTrainedConfig) -> tuple[int, int]:
-    return getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
-
-
-def _heads(config: PreTrainedConfig) -> tuple[int, int, int]:
-    """The query heads, the key heads, and the width of one."""
-    heads = int(np.max(getattr(config, "num_attention_heads", None) or 1))
-    key_heads = int(np.max(getattr(config, "num_key_value_heads", None) or heads))
-    return heads, key_heads, getattr(config, "head_dim", None) or _width_and_depth(config)[0] // heads
-
-
-def _inner_width(config: PreTrainedConfig) -> int:
-    """The width of the MLPs that a token passes through in one block. Some models give a width for each block."""
-    widths = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 0
-    return int(np.max(widths) * np.max(getattr(config, "num_experts_per_tok", None) or 1))

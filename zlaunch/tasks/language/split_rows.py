@@ -33,14 +33,6 @@ def sums_by_row(values: torch.Tensor, lengths: list[int], group: SequenceGroup) 
     return group.gather(sums[None], 0, [1] * group.size).sum(0)
 
 
-def head_counts(model: PreTrainedModel) -> tuple[int, int]:
-    """The query heads and the key heads. Where the layers differ, the most that one has."""
-    config = model.config.get_text_config()
-    heads = int(np.max(config.num_attention_heads))
-    key_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None)
-    return heads, int(np.max(key_heads or heads))
-
-
 def with_heads(
     layer: nn.Module, options: dict[str, Any], heads: slice, key_heads: int
 ) -> tuple[nn.Module, dict[str, Any]]:
