@@ -118,6 +118,8 @@ def install():
     choosing_a_backend = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
     for name in torch._C._dispatch_get_all_op_names():
         is_wanted = name.startswith("aten::") and (has_kernel(name, "CPU") or name in choosing_a_backend)
+        # CUDA has a kernel for a whole list of tensors, where the CPU has a loop.
+        is_wanted |= name.startswith("aten::_foreach_") and not name.endswith("out")
         if is_wanted and not has_kernel(name, "CUDA"):
             library.use_cpu_kernel(name.encode())
     torch.nn.functional.scaled_dot_product_attention = _attention

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
-from tests.simulated_gpu import streams
+from tests.simulated_gpu import observer, streams
 from tests.simulated_gpu.kernels import on_host
 
 IN_PLACE = ("all_reduce", "broadcast", "reduce")
@@ -69,6 +69,7 @@ def _collective(stock):
         given = signature.bind(*arguments, **options).arguments
         group = given.get("group") or dist.group.WORLD
         tensors = list(filter(torch.is_tensor, tree_leaves(list(given.values()))))
+        observer.tallies["collective" if _is_nccl(group) else "host collective"] += 1
         if _is_nccl(group):
             _check_for_nccl(tensors)
         elif not any(tensor.is_cuda for tensor in tensors):

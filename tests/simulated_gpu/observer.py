@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -18,10 +19,12 @@ STEP = {("zlaunch/training/loop.py", "_step"), ("zlaunch/zero/engine.py", "step"
 UPDATE = ("deepspeed/runtime/engine.py", "_take_model_step")  # All syncs inside it count as one place.
 ROOT = f"{Path(__file__).parents[2]}/"
 
+tallies = Counter()  # of this process's races, syncs and collectives
 _logged = set()
 
 
 def report(kind, what):
+    tallies[kind] += 1
     frames = [(_file_of(frame), frame.f_code.co_name, line) for frame, line in traceback.walk_stack(sys._getframe())]
     if kind == "sync" and not _is_in_a_step(frames):
         return

@@ -194,6 +194,18 @@ def usual_job(exact: Job, machine: "Machine") -> Job:
     return replace(exact, name="usual", precision=precision, lora=True, optimizer="sgd", learning_rate=0.1)
 
 
+def long_row_parity_job(exact: Job) -> Job:
+    """The exact job with all that makes a long row fit. Its rows fill several tiles on each rank."""
+    keys = (
+        ("zero.sequence_parallel", exact.ranks),
+        ("zero.offload_activations", True),
+        ("train.tiled_mlp", True),
+        ("train.gradient_checkpointing", True),
+    )
+    shape = exact.shape._replace(length=6 * exact.shape.width * exact.ranks)
+    return replace(exact, name="long", shape=shape, batch_size=3, steps=2, keys=keys)
+
+
 def measured_jobs(usual: Job, machine: "Machine", free_disk: int) -> list[Job]:
     """A LoRA, a full fine-tune and, on GPUs, an offloaded one, each of the largest model that has room."""
 

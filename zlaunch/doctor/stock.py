@@ -26,6 +26,7 @@ MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
 Metrics = list[dict[str, Any]]  # for each step, as in metrics.jsonl
 Losses = list[Callable[[], torch.Tensor]]
+CONTEXT = 1 << 20  # Jobs with rows of any length share a model.
 BUCKET = 1 << 20  # The gradients with fewer values than this share one all-reduce.
 
 
@@ -73,7 +74,9 @@ def _write_model(shape: Shape, dtype: torch.dtype, folder: Path) -> None:
     backend = {"added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
     (folder / "tokenizer.json").write_text(json.dumps(backend))
     PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token="</s>").save_pretrained(folder)
-    config_of(shape, dtype=dtype, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    config_of(shape, dtype=dtype, architectures=["LlamaForCausalLM"], max_position_embeddings=CONTEXT).save_pretrained(
+        folder
+    )
 
 
 def _write_adapter(shape: Shape, folder: Path) -> None:
