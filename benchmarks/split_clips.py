@@ -19,7 +19,7 @@ from zlaunch.training.loop import train_rank
 MINIATURE = {"num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 345, "num_layers": 40}
 SIDE, FRAMES = 128, 29  # 2,048 tokens
 OFFLOADED = "zero.offload_activations=true"
-JOBS = [(1, []), (2, []), (4, []), (1, [OFFLOADED]), (4, [OFFLOADED])]
+JOBS = [(1, []), (2, []), (4, []), (4, [OFFLOADED])]
 
 
 def write_spec(scratch: Path) -> Path:
