@@ -117,6 +117,17 @@ def test_under_checkpointing_an_mlp_runs_twice_and_a_short_row_is_not_tiled():
     assert calls == [40]
 
 
+@pytest.mark.sweep
+def test_a_compiled_block_leaves_its_tiles_to_python():
+    model = model_of()
+    expected = outcome(copy.deepcopy(model))
+    tiled(model)
+    model.activation_checkpointing_enable()
+    for block in model.model.layers:
+        block.compile(backend="aot_eager")
+    torch.testing.assert_close(outcome(model), expected, atol=2e-6, rtol=1e-4)
+
+
 def test_the_gradients_of_many_tiles_are_summed_in_fp32():
     """In bf16, a sum of equal terms stops growing at 256 of them."""
     mlp = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)).bfloat16()

@@ -78,6 +78,7 @@ def test_tiled_experts_are_balanced_as_whole_ones(tmp_path, data):
     oracle.assert_same_weights(oracle.load(job.output / "model"), expected.model)
 
 
+@pytest.mark.sweep
 def test_quantized_experts_and_mlps_under_a_lora(tmp_path, data):
     sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "head_dim": 32}
     base = tiny.save_model(tmp_path / "base", "qwen2_moe", num_hidden_layers=2, initializer_range=0.1, **sizes)
@@ -90,6 +91,7 @@ def test_quantized_experts_and_mlps_under_a_lora(tmp_path, data):
 
 
 @pytest.mark.gpu
+@pytest.mark.sweep
 def test_a_video_model_equals_the_plain_loop(tmp_path, monkeypatch):
     wan.mend_prompt_cleaning(monkeypatch)
     base, rows = wan.save(tmp_path / "base", "wan21"), wan.save_clips(tmp_path / "data", "wan21", count=5)

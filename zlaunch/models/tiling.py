@@ -103,7 +103,7 @@ def _in_tiles(layer: TiledLayer, forward: Forward, *inputs: torch.Tensor) -> tor
     # Gradient checkpointing stops recomputing a block once all is saved. With the inputs saved beforehand, it does not
     # run an MLP that ends the block, so that MLP runs twice in all, as it does without tiles.
     saved = _Saved.apply(torch.empty(0, requires_grad=True), *rows)
-    tiles = _Tiles(forward, layer.rows_of_a_tile(inputs[0]), layer.trained(), saved)
+    tiles = _Tiles(forward, layer.rows_of_a_tile(inputs[0]), layer.trained(), saved, torch.is_grad_enabled())
     return _Tiled.apply(tiles, *rows, *tiles.weights).unflatten(0, inputs[0].shape[:-1])
 
 
@@ -124,9 +124,20 @@ class _Tiles:
     size: int
     weights: list[nn.Parameter]
     saved: Any  # the result of `_Saved`
+    has_gradients: bool
 
     def parts(self, rows: int) -> Iterator[slice]:
         return (slice(start, start + self.size) for start in range(0, rows, self.size))
+
+    def run(self, inputs: Sequence[torch.Tensor], needed: Sequence[bool]) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """One tile's inputs as leaves, and its result.
+
+        Both passes come here, and so take the same kernels. Without gradients, transformers may copy an expert for
+        each token.
+        """
+        leaves = [one.detach().requires_grad_(is_needed) for one, is_needed in zip(inputs, needed, strict=False)]
+        with torch.set_grad_enabled(self.has_gradients):
+            return leaves, self.forward(*leaves)
 
 
 class _Tiled(torch.autograd.Function):
@@ -139,7 +150,8 @@ class _Tiled(torch.autograd.Function):
         context.random_state = torch.get_rng_state(), *get_device_states(inputs[0])
         output = None
         for part in tiles.parts(len(inputs[0])):
-            result = tiles.forward(*(one[part] for one in inputs))
+            with torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing):
+                _, result = tiles.run([one[part] for one in inputs], context.needs_input_grad[1:])
             if output is None:
                 output = result.new_empty(len(inputs[0]), result.shape[-1])
             output[part] = result
@@ -156,9 +168,7 @@ class _Tiled(torch.autograd.Function):
         sums: dict[nn.Parameter, torch.Tensor] = {}
 
         def add_gradients_of(part: slice) -> None:
-            leaves = [one[part].detach().requires_grad_(wanted) for one, wanted in zip(inputs, needed, strict=True)]
-            with torch.enable_grad():
-                result = tiles.forward(*leaves)
+            leaves, result = tiles.run([one[part] for one in inputs], needed)
             if not result.requires_grad:  # The tile chose no expert that trains.
                 return
             sources = [*(leaves[at] for at in input_grads), *tiles.weights]
@@ -175,6 +185,10 @@ class _Tiled(torch.autograd.Function):
                 add_gradients_of(part)
         weight_grads = [sums.pop(weight).to(weight.dtype) if weight in sums else None for weight in tiles.weights]
         return None, *map(input_grads.get, range(len(inputs))), *weight_grads
+
+
+def _nothing(_saved: Any) -> Any:
+    return None
 
 
 @contextmanager
