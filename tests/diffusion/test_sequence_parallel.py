@@ -166,7 +166,7 @@ def test_an_edits_references_are_split_with_its_image(tmp_path, name, size):
 @pytest.mark.parametrize(
     ("family", "settings", "refusal"),
     [
-        ("sd", [], "the unet of Stable Diffusion"),
+        ("sd", [], "the unet of SD 1.5/2"),
         sweep("krea2", [], "the transformer of Krea 2"),
         ("flux", ["data.control={images}"], "a ControlNet"),
     ],

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from benchmarks.long_rows import OFF
 from benchmarks.video_fits import write_spec
 from tests.diffusion.test_datasets import task_of
 from tests.support import clips, full_size, wan
@@ -18,7 +19,7 @@ TOKENS, WIDTH, BLOCKS = 21 * 30 * 52, 5120, 40  # of 81 frames at 832x480
 
 @pytest.mark.sweep
 def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
-    forecast = Planner(write_spec(tmp_path), ["lora.rank=16", "train.batch_size=2"], "2x48GB").forecast()
+    forecast = Planner(write_spec(tmp_path), ["lora.rank=16", "train.batch_size=2", *OFF], "2x48GB").forecast()
     show(forecast, [], out := io.StringIO())
 
     # Each block keeps its input. The scores of one block's attention would be 87 GB.
