@@ -56,7 +56,9 @@ class State:
     def slices(self, kind: str) -> TensorStream:
         """This rank's slices of one kind, after an update. They are gathered as they are asked for, by all ranks."""
         values = self.optimizer.values if kind in self.optimizer.kinds else self._weights
-        return zip(self._trained, self.stage.stored_slices(self._trained.values(), partial(values, kind)), strict=True)
+        stored = self.stage.stored_slices(self._trained.values(), partial(values, kind))
+        # A generator ends with its error. A bare `zip` that was asked again would hide that under one of its own.
+        yield from zip(self._trained, stored, strict=True)
 
     def whole_weights(self) -> Iterator[torch.Tensor]:
         """The fp32 weights that the models compute with, which may be the EMA."""

@@ -36,7 +36,8 @@ class Updater:
         is_stage_3 = engine.zero_optimization_stage() == 3
         is_on_device = is_stage_3 and not zero.offload_optimizer
         # A subclass may update some weights by itself, and fp16's loss scale is adjusted on the host.
-        self._skips_on_device = is_on_device and type(zero.optimizer) is torch.optim.AdamW and not engine.fp16_enabled()
+        is_fused_adamw = type(zero.optimizer) is torch.optim.AdamW and bool(zero.optimizer.defaults["fused"])
+        self._skips_on_device = is_on_device and is_fused_adamw and not engine.fp16_enabled()
         if is_on_device:
             patch(zero, "_get_norm_groups", self._norm)
         self._streams: list[Any] = []
