@@ -25,12 +25,12 @@ class Shape(NamedTuple):
 
         width = most("hidden_size") or 4096
         heads = most("num_attention_heads") or 1
+        mlp_width = most("moe_intermediate_size") or most("intermediate_size")
         return cls(
             layers=most("num_hidden_layers") or 32,
             width=width,
             heads=heads,
             key_heads=1 if most("multi_query") else most("num_key_value_heads") or heads,
             head_width=most("head_dim") or width // heads,
-            inner_width=(most("moe_intermediate_size") or most("intermediate_size"))
-            * (most("num_experts_per_tok") or 1),
+            inner_width=mlp_width * (most("num_experts_per_tok") or 1),
         )
