@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.simulated_gpu.known_syncs import KNOWN_SYNCS
 from tests.support import jobs, oracle
 from tests.support.sweeps import sweep
 from tests.zero.test_engine import begin, components
@@ -54,6 +55,11 @@ USES = {
     "by way of the host": lambda network, x: network(x, lambda block, x: block(x.cpu().sin().to(x.device))),
     "read before": lambda network, x: penalty(network) + network(x),
 }
+BY_WAY_OF_THE_HOST = {
+    "tests/zero/test_flats.py:<lambda>",
+    "autograd:ToCopyBackward0",
+    "deepspeed/runtime/engine.py:backward",
+}
 
 
 def use_in_every_way(run):
@@ -99,7 +105,9 @@ def use_in_every_way(run):
         pytest.param("cuda", True, 3, marks=[pytest.mark.gpu, pytest.mark.sweep]),
     ],
 )
-def test_every_use_equals_the_plain_loop(tmp_path, llama, data, device, resident, stage):
+def test_every_use_equals_the_plain_loop(tmp_path, monkeypatch, llama, data, device, resident, stage):
+    if device == "cuda":
+        monkeypatch.setattr("tests.simulated_gpu.plugin.KNOWN_SYNCS", KNOWN_SYNCS | BY_WAY_OF_THE_HOST)
     keys = {
         "train": {"max_grad_norm": 0, "precision": "fp32"},
         "zero": {"resident": resident, "stage": stage, "deepspeed": {}},
