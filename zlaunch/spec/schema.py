@@ -511,8 +511,8 @@ class ZeroSpec(Section):
     such as 0.5. `auto` is as much as memory allows. With `zero.offload: all`, and for your own code, `auto` is
     `false`."""
     sequence_parallel: Auto | Count = "auto"
-    """How many ranks share each row. It must divide the ranks. `auto` is 1, or the fewest with which the longest row
-    fits."""
+    """How many ranks [share each row](long-rows.md#sequence-parallelism). It must divide the ranks. `auto` is 1, unless
+    [a row would not fit](long-rows.md#what-auto-does)."""
     offload_activations: Auto | bool = "auto"
     """Keep what gradient checkpointing saves in the host's RAM. `auto` turns it on when a long row would not fit
     without it."""
