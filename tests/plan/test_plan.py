@@ -139,7 +139,7 @@ def test_a_larger_prefetch_is_counted():
 
     large = {"stage3_prefetch_bucket_size": 2 * 10**9}
     # No more than our stage3_max_live_parameters are fetched ahead.
-    assert gathered() < gathered(**large) == gathered(stage3_prefetch_bucket_size=10**9) < 1.5 * gathered()
+    assert gathered() == gathered(**large) < gathered(stage3_allgather_sequential=False) < 2 * gathered()
     assert gathered(**large, stage3_max_live_parameters=3 * 10**9) > 2 * 2 * 10**9
 
 

@@ -474,7 +474,8 @@ class ZeroOptimizationSpec(Section):
     memory_efficient_linear: bool | None = None
     """Use DeepSpeed's own linear function at stage 3. Default: DeepSpeed's."""
     stage3_allgather_sequential: bool | None = None
-    """Gather a block's tensors one by one. Default: DeepSpeed's."""
+    """`false` gathers several flats in one collective, through a buffer. `true` also limits prefetching to one.
+    Default: each by itself, with no such limit."""
     stage3_max_live_parameters: Size | None = None
     """The most parameters that are gathered at once. Default: the largest tensor and two blocks."""
     stage3_max_reuse_distance: Size | None = None

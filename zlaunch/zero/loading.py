@@ -74,7 +74,7 @@ def _load(stage: Stage, component: Component, types: dict[nn.Parameter, torch.dt
         else:
             _replicate(component, [parameter], device)
     for flat in flats:
-        flat.unbind()
+        flat.release()
         stage.place(flat)
     group.catch_up(device)
 

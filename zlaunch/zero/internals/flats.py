@@ -49,14 +49,14 @@ class Flat(nn.Parameter):
         if status == ZeroParamStatus.AVAILABLE:
             self.bind()
         elif status == ZeroParamStatus.NOT_AVAILABLE:
-            self.unbind()
+            self.release()
 
     def bind(self) -> None:
         """Makes the members views of the values that this has now."""
         for member, view in self.views(self.data):
             member.data = view
 
-    def unbind(self) -> None:
+    def release(self) -> None:
         for member, placeholder in zip(self.places, self._placeholders, strict=True):
             member.data = placeholder
 

@@ -27,6 +27,8 @@ FlatOf = Mapping[torch.Tensor, Flat]  # by member
 class EngineRoot(nn.Module):
     """The module that DeepSpeed sees in place of `root`. Partitioned weights can be used only inside its forward."""
 
+    root: nn.Module
+
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
         vars(self)["root"] = root  # not as a child
@@ -94,12 +96,12 @@ class _GatheringOnAccess(ZeROOrderedDict):
         self._root = root
 
     def __getitem__(self, name: str) -> Any:
-        parameter = dict.__getitem__(self, name)
+        parameter: Any = dict.__getitem__(self, name)
         if parameter is None or torch.compiler.is_compiling():
             return parameter
         if not (self._root.is_running or is_in_backward_pass()):
             return parameter
-        holder = self._flat_of.get(parameter, parameter)
+        holder: Any = self._flat_of.get(parameter, parameter)
         status = getattr(holder, "ds_status", ZeroParamStatus.AVAILABLE)
         if status == ZeroParamStatus.INFLIGHT:
             vars(self._root)["ds_inflight_param_registry"].pop(holder).wait()
