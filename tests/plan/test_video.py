@@ -30,12 +30,12 @@ def test_a_lora_of_81_frames_is_traced_and_its_remedies_know_frames(tmp_path):
     assert "fp32   whole on each rank" in out.getvalue()
     assert forecast.memory.host["pixels"] == 2 * 4 * 81 * 832 * 480 * 3 * 4  # four clips on each rank, in fp32
     assert "pixels read ahead" in out.getvalue()
-    assert {"model.quantize=fp8", "model.quantize=nf4"} <= {remedy.overrides[0] for remedy in forecast.remedies}
+    assert "zero.sequence_parallel=auto" in {key for remedy in forecast.remedies for key in remedy.overrides}
     tried = {
         change.override
         for change in changes_for(forecast.spec_file.spec, forecast.plan.spec, Workload.of(forecast.task))
     }
-    assert {"data.frames=57", "data.frames=41", "data.frames=17", "eval.frames=41"} <= tried
+    assert {"data.frames=57", "data.frames=41", "data.frames=17", "eval.frames=41", "model.quantize=fp8"} <= tried
 
 
 @pytest.mark.parametrize(
