@@ -102,7 +102,6 @@ MORE_JOBS = {
     "split, in two groups": ("long", 600, f"{LORA} {CHECKPOINTED} zero.sequence_parallel=2 launch.processes=4"),
     "split validation rows": ("long", 150, f"{OVER_2} {LORA} {CHECKPOINTED} data.eval=VALIDATION"),
     "split experts": ("long_experts", 1200, f"{OVER_2} {ATTENTION_LORA} {CHECKPOINTED}"),
-    "split experts, tiled": ("long_experts", 4500, f"{OVER_2} {ATTENTION_LORA} {CHECKPOINTED} {TILED}"),
     "split clips": ("wan22", 128, SPLIT_LORA),
     "split clips, not checkpointed": ("wan22_5b", 256, f"{OVER_3} {LORA} {SHORT_CAPTIONS}"),
     "split clips, tiled and offloaded": ("wan22", 128, f"{SPLIT_LORA} {TILED} {OFFLOADED}"),

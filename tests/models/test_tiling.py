@@ -128,6 +128,23 @@ def test_a_compiled_block_leaves_its_tiles_to_python():
     torch.testing.assert_close(outcome(model), expected, atol=2e-6, rtol=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_moe"])
+def test_tiles_lower_the_peak_on_a_gpu(architecture):
+    def peak(model):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model.model(input_ids=TOKENS.repeat(4, 1).cuda(), use_cache=False).last_hidden_state.sum().backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    sizes = {"intermediate_size": 112, "moe_intermediate_size": 56, "num_hidden_layers": 1}
+    model = AutoModelForCausalLM.from_config(tiny.config(architecture, **sizes), dtype=torch.bfloat16).cuda().train()
+    model.activation_checkpointing_enable()
+    whole = peak(model)
+    tiled(model)
+    assert peak(model) < 0.75 * whole
+
+
 def test_the_gradients_of_many_tiles_are_summed_in_fp32():
     """In bf16, a sum of equal terms stops growing at 256 of them."""
     mlp = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)).bfloat16()

@@ -83,7 +83,7 @@ def _per_token_parts(parent: nn.Module) -> Iterator[tuple[nn.Module, int, int]]:
         # A router's logits are recorded by hooks, which must see each token once.
         if is_linear(child) or re.search("router|^gate$", name):
             continue
-        inner = child.get_base_layer() if isinstance(child, ParamWrapper) else child
+        inner: Any = child.get_base_layer() if isinstance(child, ParamWrapper) else child
         if has_experts_interface(inner):
             yield child, inner.config.hidden_size, 3
             continue
@@ -180,7 +180,7 @@ class _Tiled(torch.autograd.Function):
                 if grad is not None:
                     sums[weight] = sums[weight].add_(grad) if weight in sums else grad.to(torch.float32, copy=True)
 
-        with _replaying(*context.random_state, upstream.device.type):
+        with _replaying(upstream.device.type, *context.random_state):
             for part in tiles.parts(len(upstream)):
                 add_gradients_of(part)
         weight_grads = [sums.pop(weight).to(weight.dtype) if weight in sums else None for weight in tiles.weights]
@@ -192,7 +192,7 @@ def _nothing(_saved: Any) -> Any:
 
 
 @contextmanager
-def _replaying(host: torch.Tensor, devices: list[int], states: list[torch.Tensor], kind: str) -> Iterator[None]:
+def _replaying(kind: str, host: torch.Tensor, devices: list[int], states: list[torch.Tensor]) -> Iterator[None]:
     """Inside, dropout draws what it drew in the forward pass."""
     with torch.random.fork_rng(devices):
         torch.set_rng_state(host)
