@@ -3,6 +3,7 @@
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch.fx.experimental._config
 
 from zlaunch.compat import patch
 
@@ -18,5 +19,7 @@ def softmax_backward(upstream: torch.Tensor, result: torch.Tensor) -> torch.Tens
 
 def configure_compiler(most_graphs: int) -> None:
     patch(torch._dynamo.config, "recompile_limit", most_graphs)
+    # Otherwise two sizes that happen to be equal at first, such as a square's sides, would be taken for one.
+    patch(torch.fx.experimental._config, "use_duck_shape", False)
     # Otherwise a graph saves a weight's transpose, detached, which keeps every gathered block alive for the pass.
     patch(torch._functorch.config, "recompute_views", True)
