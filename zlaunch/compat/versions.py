@@ -95,6 +95,7 @@ PRIVATE_NAMES = {
     "torch:ops.aten.add.Tensor": "_schema",
     "torch._dynamo:config": "recompile_limit",
     "torch._functorch:config": "recompute_views",
+    "torch.fx.experimental._config:": "use_duck_shape",
     "torch.distributed.elastic.agent.server.local_elastic_agent:LocalElasticAgent": (
         "_exit_barrier _monitor_workers _pcontext _shutdown"
     ),
