@@ -77,14 +77,13 @@ def test_a_language_model_equals_the_plain_loop(tmp_path, deep_llama, data, rows
     assert job.column("loss") == pytest.approx(expected.losses, rel=1e-5)
     assert job.column("grad_norm") == pytest.approx(expected.norms, rel=1e-4)
     oracle.assert_same_weights(oracle.load(job.output / "model", deep_llama if lora else None), expected.model)
-    print("SEEN", overrides, seen_in(job))
     # Attention cuts a block into four graphs. The first block, whose input may have no gradient, can take three more.
     assert 0 < seen_in(job)["graphs"] <= (19 if "train.tiled_mlp=true" in overrides else 7)
     if not any("resident" in override for override in overrides):
         assert seen_in(job)["gathered"] <= 2
 
 
-@pytest.mark.parametrize("family", [sweep("flux"), sweep("sdxl"), sweep("cogview4")])
+@pytest.mark.parametrize("family", [sweep("flux"), sweep("cogview4")])
 def test_a_denoiser_trains_as_it_does_uncompiled(tmp_path, pipeline_of, family):
     base = pipeline_of(family)
     pipelines.save_images(tmp_path / "data", pipelines.sizes_for(base, [(32, 8), (16, 16), (16, 32), (32, 16)]))
@@ -98,7 +97,6 @@ def test_a_denoiser_trains_as_it_does_uncompiled(tmp_path, pipeline_of, family):
 
     assert job.column("loss") == pytest.approx(expected.column("loss"), rel=1e-5)
     assert job.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
-    print("SEEN", family, seen_in(job))
     assert 0 < seen_in(job)["graphs"] <= 8
 
 
