@@ -205,7 +205,8 @@ def _attention_by_row(
         return _varlen_attention(query, key, value, rows, options.get("scaling"))
     if is_fused and _fits_cpu_kernel(layer, query, rows, options):
         each = zip(*(states.split(rows.lengths, dim=2) for states in (query, key, value)), strict=True)
-        return torch.cat([cpu_attention.causal_attention(*row, scale=options.get("scaling")) for row in each], dim=1)
+        attend = partial(cpu_attention.causal_attention, scale=options.get("scaling"))
+        return torch.cat(list(itertools.starmap(attend, each)), dim=1)
 
     def part(queries: slice, keys: slice, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return stock(layer, query, key, value, rows.mask(queries, keys), **options)[0]
