@@ -8,10 +8,15 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.support import jobs, oracle, pipelines, tiny
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
+from zlaunch.models.component import Component
+from zlaunch.models.quantized import QuantizedLinear
+from zlaunch.models.schemes import EightBit
+from zlaunch.tasks.compilation import compile_blocks
 from zlaunch.training.loop import train_rank
 
 LAYERS = 5
@@ -98,6 +103,31 @@ def test_a_denoiser_trains_as_it_does_uncompiled(tmp_path, pipeline_of, family):
     assert job.column("loss") == pytest.approx(expected.column("loss"), rel=1e-5)
     assert job.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
     assert 0 < seen_in(job)["graphs"] <= 8
+
+
+@pytest.mark.parametrize("backend", [sweep("aot_eager")])
+def test_no_graph_keeps_a_dequantized_weight(backend, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    model = AutoModelForCausalLM.from_config(tiny.config(num_hidden_layers=2)).train()
+    for mlp in (block.mlp for block in model.model.layers):
+        weight, scheme = mlp.up_proj.weight.detach(), EightBit("fp8", 1, None)
+        mlp.up_proj = QuantizedLinear(mlp.up_proj, scheme)
+        mlp.up_proj.codes.data, mlp.up_proj.scales.data = scheme.quantize(weight, "cpu")
+    dequantized = weakref.WeakSet()
+    stock = EightBit._dequantize
+
+    def watched(*arguments):
+        dequantized.add((values := stock(*arguments)).untyped_storage())
+        return values
+
+    monkeypatch.setattr(EightBit, "_dequantize", watched)
+    tokens = torch.randint(tiny.VOCABULARY, (2, 9))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    expected = torch.autograd.grad(model(input_ids=tokens, use_cache=False).logits.square().mean(), trained)
+    compile_blocks([Component(model, {}, None)])
+    loss = model(input_ids=tokens, use_cache=False).logits.square().mean()
+    assert not dequantized
+    torch.testing.assert_close(torch.autograd.grad(loss, trained), expected)
 
 
 def test_by_default_nothing_is_compiled(tmp_path, deep_llama, data):

@@ -19,6 +19,7 @@ from zlaunch.compat.huggingface import checkpoint_function, set_checkpoint_funct
 from zlaunch.compat.kernels import configure_compiler
 from zlaunch.errors import UsageError
 from zlaunch.models.component import Component
+from zlaunch.models.quantized import QuantizedWeight
 
 # Of one function. All kinds of block share a few wrappers. Beyond it, the function runs uncompiled.
 MOST_GRAPHS = 16
@@ -51,7 +52,7 @@ def compile_blocks(components: Iterable[Component]) -> None:
 
     for block in _repeated_blocks(components):
         for name, layer in list(block.named_modules())[1:]:
-            if name == "experts" or _loops_over_data(layer):
+            if name == "experts" or _loops_over_data(layer) or _is_quantized(layer):
                 layer.forward = _as_function(partial(_call_uncompiled, layer.forward))
             elif "forward" in vars(layer):
                 layer.forward = _as_function(layer.forward)
@@ -90,6 +91,11 @@ def _loops_over_data(module: nn.Module) -> bool:
     """Experts loop over their tokens, and linear attention over chunks. A graph would hold for one batch alone."""
     children = dict(module.named_children())
     return "experts" in children or is_mixer(module) or any(isinstance(one, nn.Conv1d) for one in children.values())
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    """Or it wraps such a layer. A graph would dequantize once for both passes, and keep the result in between."""
+    return any(isinstance(one, QuantizedWeight) for one in (module, *module.children()))
 
 
 def _call(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
