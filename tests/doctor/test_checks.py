@@ -12,9 +12,9 @@ from transformers.models.mistral import modeling_mistral
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from zlaunch.doctor import full, jobs, kernels
-from zlaunch.doctor.full import Trained
 from zlaunch.doctor.rank import Usage
 from zlaunch.doctor.stock import write_job
+from zlaunch.doctor.training import Trained
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.tasks.language import loss, packing

@@ -3,12 +3,13 @@
 import os
 import re
 import signal
+import sys
 
 import pytest
 import torch
 
 from tests.support.launchers import survivors, zlaunch
-from zlaunch.doctor import command, jobs, kernels
+from zlaunch.doctor import against_trl, command, full, host_time, jobs, kernels, stock_flux, training
 
 KERNELS = {
     name: ["ok"] for name in ("Matmul", "Attention", "Chunked loss", "Fused AdamW", "bitsandbytes", "Masks", "Experts")
@@ -48,21 +49,37 @@ def assert_proved(launcher, measured_jobs):
     assert (launcher.status, launcher.err) == (0, ""), launcher.out
     found = verdicts(launcher.out)
     assert found.items() >= KERNELS.items()
-    assert found["Parity"] == ["ok"] * (2 + measured_jobs)
+    assert found["Parity"] == ["ok"] * (3 + measured_jobs)
     assert (found["Resume"], found["Memory"], len(found["Speed"])) == (["ok"], ["ok"] * measured_jobs, 2)
     return found
 
 
-def _refusing_to_launch_with_gpu_memory_held():
-    from zlaunch.doctor import full
+def _without_ratios():
+    full.FullCheck._ratios = lambda _: iter(())
 
+
+def _with_short_ratios():
+    jobs.THIN = jobs.THIN._replace(layers=2)
+    stock_flux.BLOCKS = dict.fromkeys(stock_flux.BLOCKS, 2)
+    host_time.STEPS = 2
+    against_trl.STEPS = 3
+
+
+def _with_short_ratios_and_no_trl():
+    """DistributedDataParallel calls gloo from C++, where the simulated GPU has no say."""
+    _with_short_ratios()
+    sys.modules["trl"] = None
+
+
+def _refusing_to_launch_with_gpu_memory_held():
+    _without_ratios()
     run_check = full.run_check
 
     def checked(*arguments):
         assert not torch.cuda.max_memory_allocated(), "the doctor's own process has used the GPU"
         run_check(*arguments)
 
-    full.run_check = checked
+    full.run_check = training.run_check = checked
 
 
 @pytest.mark.gpu
@@ -80,16 +97,25 @@ def test_one_small_card_is_proved_and_shared_by_two_ranks(start, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.sweep
 def test_every_gpu_is_proved_in_fp16_where_there_is_no_bf16(start):
-    launcher = start(SIMULATED_GPUS="3", SIMULATED_GPU_BYTES="2e9", SIMULATED_GPU_CAPABILITY="7.5")
+    cards = {"SIMULATED_GPUS": "3", "SIMULATED_GPU_BYTES": "2e9", "SIMULATED_GPU_CAPABILITY": "7.5"}
+    launcher = start(_with_short_ratios_and_no_trl, **cards)
 
-    assert ("Two ranks" in assert_proved(launcher, measured_jobs=3)) == (torch.cuda.device_count() == 1)
+    found = assert_proved(launcher, measured_jobs=3)
+    has_several = torch.cuda.device_count() > 1
+    assert ("Two ranks" in found) != has_several
+    assert (found["Long row"], found["Command"]) == (["ok" if has_several else "skip"], ["ok"])
+    assert len(found["Host time"]) == (5 if has_several else 3)
+    assert "pip install trl" in launcher.out or torch.version.cuda  # On real GPUs, nothing can be planted.
 
 
 @pytest.mark.sweep
 def test_cpu_ranks_prove_what_they_can_and_say_so(start, tmp_path):
-    launcher = start(CUDA_VISIBLE_DEVICES="")
+    launcher = start(_with_short_ratios, CUDA_VISIBLE_DEVICES="")
 
-    assert assert_proved(launcher, measured_jobs=2)["Offload"] == ["skip"]
+    found = assert_proved(launcher, measured_jobs=2)
+    assert found["Offload"] == found["Long row"] == ["skip"]
+    assert (found["Compile"], found["Command"], found["TRL"]) == (["ok"], ["ok"], ["ok", "ok"])
+    assert len(found["Host time"]) == 5
     assert "Nothing was proved of a GPU" in launcher.out
     assert "Nothing was proved of a GPU" in shared(tmp_path)
 
@@ -104,6 +130,8 @@ def _faults_in_training():
     Checkpoint.read = lambda self, kind, *rest, **named: read(self, kind, *rest, **named) * (kind != "exp_avg")
     Engine.step = lambda self, losses, rate, *rest: step(self, losses, lambda updates: 1.1 * rate(updates), *rest)
     memory.PROCESS = 0
+    _without_ratios()
+    os.environ["CXX"] = "absent"
     jobs.CPU_SHAPE = jobs.SMALL
 
 
@@ -115,7 +143,7 @@ def test_faults_in_training_are_each_found(start):
     found = verdicts(launcher.out)
     assert found.items() >= KERNELS.items()
     assert found["Parity"][:2] == found["Memory"] == ["FAIL"] * 2
-    assert found["Resume"] == ["FAIL"]
+    assert (found["Resume"], found["Compile"]) == (["FAIL"], ["skip"])
 
 
 def _missing_library(job, _device):

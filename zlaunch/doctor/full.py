@@ -24,6 +24,7 @@ from zlaunch.doctor.jobs import (
     exact_job,
     host_time_jobs,
     long_row_jobs,
+    long_row_parity_job,
     measured_jobs,
     usual_job,
 )
@@ -32,7 +33,7 @@ from zlaunch.doctor.rank import PLAIN_LOOP, Probe, Usage, started_file
 from zlaunch.doctor.results import CheckResult, Figure, crashed, judged
 from zlaunch.doctor.stock import ADAPTER_FILE, MODEL_FILE, Metrics, write_job
 from zlaunch.doctor.training import LIMITS, WRONG_RESULTS, Trained, train, worst_error
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
 from zlaunch.plan.plan import Plan
@@ -66,6 +67,7 @@ class FullCheck:
         self._progress = progress
         self._exact = exact_job(scratch, machine, ranks)
         self._usual = usual_job(self._exact, machine)
+        self._long = long_row_parity_job(self._exact)
         self._measured = measured_jobs(self._usual, machine, shutil.disk_usage(scratch).free)
         self._plain: dict[Job, Metrics] = {}
         self._plans: dict[Job, Plan] = {}
@@ -73,11 +75,13 @@ class FullCheck:
     def results(self) -> Iterator[CheckResult]:
         exact = self._exact
         yield from self._probes()
-        for job in (exact, self._usual):
+        for job in (exact, self._usual, self._long):
             yield from self._checked("Parity", job, partial(self._parity, "Parity", job, job))
         if self._machine.gpus and exact.ranks == 1:
             shared = replace(exact, name="shared", ranks=2, shares_a_gpu=True)
             yield from self._checked("Two ranks", shared, partial(self._parity, "Two ranks", shared, exact))
+        compiled = replace(self._usual, name="compiled", keys=(("train.compile", True),))
+        yield from self._checked("Compile", compiled, partial(self._compile, compiled))
         killed = replace(exact, name="killed", is_killed=True)
         yield from self._checked("Resume", killed, partial(self._resume, killed))
         for job in self._measured:
@@ -103,7 +107,7 @@ class FullCheck:
         """Checks the kernels and runs the plain loops, in one launch."""
         probes = []
         self._progress.stage("Writing models with random weights")
-        for job in (self._exact, self._usual, *self._measured):
+        for job in (self._exact, self._usual, self._long, *self._measured):
             try:
                 write_job(job)
                 probes.append(Probe(PLAIN_LOOP, job))
@@ -138,6 +142,14 @@ class FullCheck:
     def _parity(self, topic: str, job: Job, plain: Job) -> Iterator[CheckResult]:
         self._train(job)
         yield parity(topic, job, Trained(self._plain_metrics(plain), plain.plain_result))
+
+    def _compile(self, job: Job) -> Iterator[CheckResult]:
+        try:
+            yield from self._parity("Compile", job, self._usual)
+        except UsageError as refusal:
+            if refusal.key != "train.compile":
+                raise
+            yield CheckResult("Compile", str(refusal).partition(". To train")[0], "skip")
 
     def _resume(self, job: Job) -> Iterator[CheckResult]:
         job.folder.mkdir()

@@ -190,17 +190,18 @@ def _activations(run: RunFolder, rank: int, job_json: Any) -> None:
     with freezing_gc():
         import torch
 
-    rises = []
+    job = TypeAdapter(Job).validate_python(job_json)
+    peaks = []
+    held = []
 
     def measure() -> None:
-        rises.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+        peaks.append(torch.cuda.max_memory_allocated())
+        held.append(torch.cuda.memory_allocated())
         torch.cuda.reset_peak_memory_stats()
 
     with after_each_step(measure):
         training_rank.main(run)
-    write_json(
-        TypeAdapter(Job).validate_python(job_json).usage_file(rank), max(rises[1:])
-    )  # The first has the loading.
+    write_json(job.usage_file(rank), max(peaks[1:]) - min(held))  # The first peak may be that of loading.
 
 
 if __name__ == "__main__":
