@@ -19,11 +19,11 @@ LAYERS = 3
 @pytest.mark.parametrize(
     ("name", "most_launches", "collectives", "host_syncs"),
     [
-        ("lora", 0, 4, 1),
-        ("partitioned", 0, 0, 0),
-        sweep("one-rank", 0, 0, 1),
-        sweep("full", 0, 0, 0),
-        sweep("flux", 0, 0, 1),
+        ("lora", 650, 4, 1),
+        ("partitioned", 675, 6 + 4 * LAYERS, 3 + 2 * LAYERS),
+        sweep("one-rank", 640, 1, 1),
+        sweep("full", 585, 4, 1),
+        sweep("flux", 0, 4, 1),
     ],
 )
 def test_the_counts_of_a_step(tmp_path, monkeypatch, name, most_launches, collectives, host_syncs):
@@ -38,11 +38,12 @@ def test_the_counts_of_a_step(tmp_path, monkeypatch, name, most_launches, collec
 
     assert [figure.holds for figure in host_time.differences(job)] == [True, True]
     assert (found["collectives"].zlaunch, found["host syncs"].zlaunch) == (collectives, host_syncs)
-    assert found["host collectives"].zlaunch == 1  # whether to stop
+    assert found["host collectives"].zlaunch == (job.ranks > 1)  # whether to stop
     assert 0.9 * most_launches <= found["launches"].zlaunch <= most_launches
 
 
 # Its own passes take the same kernels for any number of tensors, so whatever grows with them is the engine's.
+# The tensors are of sizes that a flat need not pad.
 TASK = """
 import torch, zlaunch
 
@@ -50,8 +51,8 @@ class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
         for number in range(TENSORS):
-            self.register_parameter(f"trained{number}", torch.nn.Parameter(torch.ones(1, 60 // TENSORS)))
-            self.register_parameter(f"frozen{number}", torch.nn.Parameter(torch.ones(1, 60 // TENSORS), False))
+            self.register_parameter(f"trained{number}", torch.nn.Parameter(torch.ones(1, 3840 // TENSORS)))
+            self.register_parameter(f"frozen{number}", torch.nn.Parameter(torch.ones(1, 3840 // TENSORS), False))
 
     def forward(self, states):
         weights = list(self.parameters())
@@ -66,7 +67,7 @@ class Mine(zlaunch.CustomTask):
         return list(range(len(rows)))
 
     def loss(self, batch, device):
-        states = torch.ones(len(batch.examples), 60, device=device)
+        states = torch.ones(len(batch.examples), 3840, device=device)
         for block in self.net["blocks"]:
             states = block(states)
         return states.float().square().sum()
@@ -94,6 +95,6 @@ def test_the_engine_works_by_block_and_never_by_tensor(tmp_path, llama, data, re
         jobs.forked(spec, "launch.device=cuda", work=partial(_counting_each_step, folder / "counts.json"))
         return json.loads((folder / "counts.json").read_text())
 
-    few = counts(2)
+    few = counts(3)
     assert few["launches"] and few["collectives"]
     assert counts(15) == few

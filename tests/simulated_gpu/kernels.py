@@ -75,8 +75,15 @@ def _varlen_backward(gradient, query, key, value, output, logsumexp, bounds, *re
     return tuple(_uploaded(_joined(parts), query) for parts in zip(*results, strict=True))
 
 
+def _autocast(tensor):
+    is_cast = tensor is not None and tensor.is_floating_point()
+    return tensor.to(torch.get_autocast_dtype("cuda")) if is_cast else tensor
+
+
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     """As torch chooses: shared key heads need flash attention, or else the math kernel, which keeps every score."""
+    if query.is_cuda and torch.is_autocast_enabled("cuda"):
+        query, key, value, attn_mask = (_autocast(tensor) for tensor in (query, key, value, attn_mask))
     is_fused = query.is_cuda and not dropout_p and query.ndim == 4 and query.shape[-1] == value.shape[-1]
     if is_fused and key.shape[1] != query.shape[1]:
         is_fused = enable_gqa and _has_flash(query) and attn_mask is None

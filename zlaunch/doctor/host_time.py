@@ -51,7 +51,7 @@ def host_time(job: Job) -> CheckResult:
         Figure("zlaunch's step", step.zlaunch, unit="s"),
         Figure("the plain loop's step", step.plain, unit="s"),
         Figure("ratio", step.ratio, unit="x"),
-        Figure("the ratio that zlaunch aims for", _target(job), unit="x"),
+        Figure("the ratio above which this is a note", _target(job), unit="x"),
         *differences(job),
     ]
     model = "FLUX.1's blocks" if job.flux else f"{job.shape.layers} Llama layers"
