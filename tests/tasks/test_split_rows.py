@@ -126,8 +126,9 @@ def test_odd_heads_short_rows_and_rope_that_goes_by_the_length(on_ranks):
             ({"num_attention_heads": 2, "num_key_value_heads": 1}, [23, 2, 12]),  # A rank has no head.
             ({}, [2]),  # A rank has no token.
             ({"rope": "longrope"}, [23]),  # Only the last rank has a position past the original length.
+            ({"rope": "longrope"}, [5, 23, 16, 2]),
             ({"rope": "longrope", "architecture": "phimoe"}, [23]),
-            ({"rope": "dynamic"}, [23]),
+            ({"rope": "dynamic"}, [23, 5, 19]),
         ],
     )
 

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from zlaunch.plan.workload import Workload
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations
+from zlaunch.tasks.sequence_parallel import SequenceGroup
 
 
 def activations_of_a_rank(spec: Spec, workload: Workload, tokens: int) -> Activations:
@@ -55,17 +57,16 @@ def _divided(each: Activations, workload: Workload, size: int) -> Activations:
     )
 
 
+@cache
 def _exchanged(heads: int, key_heads: int, size: int) -> tuple[float, float]:
     """What a layer's exchanges add to a rank's even share: for the backward pass, and while they run.
 
     Both are in copies of all the layer's queries.
     """
     queries = math.ceil(heads / size)
-    is_even = heads % size == 0 and (key_heads % size == 0 or size % key_heads == 0)
-    # Where a rank's queries do not share their keys equally, the keys are repeated.
-    keys = math.ceil(key_heads / size) if is_even else queries
-    arrived = (queries + 2 * keys) / heads
-    attended = queries / heads
+    keys = [SequenceGroup(rank, size).key_heads(heads, key_heads) for rank in range(size)]
+    arrived = (queries + 2 * max(len(set(own)) for own in keys)) / heads
+    # Attention keeps its inputs and its output by heads, and the next layer keeps the output by tokens.
+    by_heads = 2 * (queries + max(map(len, keys))) / heads
     even_share = 2 * (heads + key_heads) / heads / size
-    # Attention keeps its output by heads, and the next layer keeps the same by tokens.
-    return arrived + attended - even_share + 1 / size, arrived
+    return by_heads - even_share + 1 / size, arrived

@@ -5,6 +5,7 @@ Each rank holds a part of the tokens. Around attention, an all-to-all trades tha
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,11 @@ class SequenceGroup:
     def heads(self, count: int) -> slice:
         """Those of `count` query heads that this rank attends with."""
         return self._heads(count)[self.rank]
+
+    def key_heads(self, heads: int, count: int) -> list[int]:
+        """Those of `count` key heads that this rank attends with. Some repeat, if its queries share them unequally."""
+        used = [head * count // heads for head in range(heads)[self.heads(heads)]]
+        return used[:: math.gcd(*Counter(used).values())]
 
     def split(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """This rank's part of a tensor that every rank has. It is a view."""
@@ -78,8 +84,8 @@ class SequenceGroup:
         query, key, value = (
             piece.unflatten(2, (-1, like.shape[3])).to(like.dtype) for piece, like in zip(pieces, states, strict=True)
         )
-        used = [head // sharing for head in range(heads)[queries[self.rank]]]
-        return query, _evenly_shared(key, used), _evenly_shared(value, used)
+        used = self.key_heads(heads, states[1].shape[2])
+        return query, _repeated(key, used), _repeated(value, used)
 
     def to_tokens(self, attended: torch.Tensor, heads: int, sizes: Sequence[int]) -> torch.Tensor:
         """The way back from `to_heads`, for attention's output: this rank's tokens of all the `heads`."""
@@ -130,10 +136,8 @@ def _cut(states: torch.Tensor, heads: list[slice]) -> Sequence[torch.Tensor]:
     return [states[:, :, part] for part in heads]
 
 
-def _evenly_shared(states: torch.Tensor, used: list[int]) -> torch.Tensor:
-    """Repeats key heads as seldom as can be, so that each serves equally many queries. `used` has each query's."""
-    counts = [len(list(queries)) for _, queries in itertools.groupby(used)]
-    each = math.gcd(*counts)
-    if each == max(counts):
+def _repeated(states: torch.Tensor, heads: list[int]) -> torch.Tensor:
+    """`states` has each of these heads once."""
+    if len(heads) == states.shape[2]:
         return states
-    return torch.stack([states[:, :, head - used[0]] for head in used[::each]], dim=2)
+    return torch.stack([states[:, :, head - heads[0]] for head in heads], dim=2)

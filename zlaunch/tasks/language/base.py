@@ -279,7 +279,11 @@ class LanguageTask(Task):
         self.model = self._base.module
         self.components = {COMPONENT: component}
         if self.model.config.is_encoder_decoder:
-            check_encoder_decoder(self.spec, self._base, progress)
+            check_encoder_decoder(self.spec, self._base)
+        if dropping := [module for module in self.model.modules() if getattr(module, "layerdrop", 0)]:
+            progress.note("The model's layerdrop is off, since all ranks must run the same layers.")
+            for module in dropping:
+                vars(module)["layerdrop"] = 0.0
 
     def _set_up_losses(self) -> None:
         """Settles `train.packing`, `train.liger` and `train.router_aux_loss`."""

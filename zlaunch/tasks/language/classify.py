@@ -33,6 +33,7 @@ from zlaunch.tasks.language.labels import choose_labels
 from zlaunch.tasks.language.loss import cross_entropy, is_likeliest
 from zlaunch.tasks.language.model import padded, text_inputs
 from zlaunch.tasks.language.padded_rows import padded_attention
+from zlaunch.tasks.language.rope import padded_rope
 from zlaunch.tasks.language.tokenizer import Tokenization
 
 # Padding changes the logits of these, through a convolution, a pooling or a token that must come last.
@@ -133,7 +134,8 @@ def class_logits(model: PreTrainedModel, examples: dict[str, Any], device: torch
         inputs["token_type_ids"] = padded(examples["token_types"], 0, device)
     if "use_cache" in accepted:
         inputs["use_cache"] = False
-    with padded_attention(model, [len(row) for row in examples["tokens"]]):
+    lengths = [len(row) for row in examples["tokens"]]
+    with padded_attention(model, lengths), padded_rope(model, lengths):
         return model(**inputs, return_dict=True).logits
 
 

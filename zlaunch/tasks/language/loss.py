@@ -27,6 +27,7 @@ from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.model import logits_of, padded, text_inputs
 from zlaunch.tasks.language.packing import packed_inputs
 from zlaunch.tasks.language.padded_rows import padded_attention
+from zlaunch.tasks.language.rope import padded_rope
 from zlaunch.tasks.language.split_rows import sums_by_row, token_bounds
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
 from zlaunch.tensors.upload import upload
@@ -118,7 +119,8 @@ class TokenLosses:
 
     @contextmanager
     def _padded_inputs(self, rows: list[list[int]], device: torch.device) -> Iterator[dict[str, Any]]:
-        with padded_attention(self.model, [len(row) for row in rows], self.kernels):
+        lengths = [len(row) for row in rows]
+        with padded_attention(self.model, lengths, self.kernels), padded_rope(self.model, lengths):
             yield text_inputs(rows, self.padding, device)
 
     def _losses(self, inputs: dict[str, Any], predicting: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ A group of ranks may split the sequence. Each rank then attends over all of it, 
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -24,7 +24,8 @@ from zlaunch.compat.huggingface import attention_implementation, set_attention_i
 from zlaunch.compat.pytorch import varlen_attention
 from zlaunch.tasks.language import cpu_attention
 from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.split_rows import rope_for_length, with_fillers, with_heads
+from zlaunch.tasks.language.rope import packed_rope
+from zlaunch.tasks.language.split_rows import held_of_each, with_fillers, with_heads
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
 from zlaunch.tensors.upload import upload
 
@@ -79,7 +80,7 @@ def packed_inputs(
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
     with (
         masks_from(partial(_packed_mask, lengths, kernels, group)),
-        rope_for_length(model, max(lengths)) if group.size > 1 else nullcontext(),
+        packed_rope(model, lengths, held_of_each(lengths, group)),
     ):
         yield {name: upload(values, device) for name, values in inputs.items()}
 

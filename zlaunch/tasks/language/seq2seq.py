@@ -11,7 +11,6 @@ from zlaunch.adapters.methods import adapter_layers
 from zlaunch.data.batches import Examples
 from zlaunch.errors import UsageError
 from zlaunch.models.pretrained import Pretrained
-from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import CPU
 from zlaunch.tasks.language.loss import ExtraInputs, TokenLosses
@@ -43,7 +42,7 @@ class Seq2SeqLosses(TokenLosses):
         return self([[0] * len(row) for row in marks], marks, CPU)
 
 
-def check_encoder_decoder(spec: Spec, base: Pretrained, progress: Progress) -> None:
+def check_encoder_decoder(spec: Spec, base: Pretrained) -> None:
     """Refuses what would go wrong in training an encoder-decoder, for text or for labels."""
     model = base.module
     if spec.train.precision == "fp16" and hasattr(model.config, "relative_attention_num_buckets"):
@@ -59,10 +58,6 @@ def check_encoder_decoder(spec: Spec, base: Pretrained, progress: Progress) -> N
             raise UsageError(
                 f"a LoRA can't train {name}, whose weight the encoder and the decoder share. Fine-tune in full.", key
             )
-    if dropping := [module for module in model.modules() if getattr(module, "layerdrop", 0)]:
-        progress.note("The model's layerdrop is off, since all ranks must run the same layers.")
-        for module in dropping:
-            vars(module)["layerdrop"] = 0.0
 
 
 def _has_shared_weight(module: Any, base: Pretrained) -> bool:

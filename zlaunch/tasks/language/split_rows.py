@@ -2,16 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from zlaunch.compat.pytorch import tree_map_only
 from zlaunch.tasks.sequence_parallel import SequenceGroup
 
 
@@ -25,10 +21,15 @@ def token_bounds(lengths: list[int], group: SequenceGroup) -> list[int]:
     return list(itertools.accumulate(group.sizes(sum(with_fillers(lengths, group))), initial=0))
 
 
+def held_of_each(lengths: list[int], group: SequenceGroup) -> list[int]:
+    """How many tokens of each packed row this rank holds."""
+    start, stop = token_bounds(lengths, group)[group.rank : group.rank + 2]
+    return np.diff(np.cumsum([0, *lengths]).clip(start, stop)).tolist()
+
+
 def sums_by_row(values: torch.Tensor, lengths: list[int], group: SequenceGroup) -> torch.Tensor:
     """For each packed row, the sum over all its tokens. `values` are those of this rank's tokens."""
-    start, stop = token_bounds(lengths, group)[group.rank : group.rank + 2]
-    held = np.diff(np.cumsum([0, *lengths]).clip(start, stop)).tolist()
+    held = held_of_each(lengths, group)
     sums = torch.stack([row.sum(0) for row in values[: sum(held)].split(held)])
     return group.gather(sums[None], 0, [1] * group.size).sum(0)
 
@@ -44,26 +45,3 @@ def with_heads(
     # Each head has a sink. A view of them would outlive the gathered weights, until the backward pass.
     sinks = vars(layer)["sinks"] = options["s_aux"][heads].clone()
     return layer, options | {"s_aux": sinks}
-
-
-@contextmanager
-def rope_for_length(model: PreTrainedModel, longest: int) -> Iterator[None]:
-    """Inside, RoPE sees the last position of the longest row, whichever rank has it.
-
-    Some kinds, such as `dynamic` and `longrope`, choose their frequencies by the greatest position that they are given.
-    """
-
-    def add(_rope: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def longer(positions: torch.Tensor) -> torch.Tensor:
-            return nn.functional.pad(positions, (0, 1), value=longest - 1)
-
-        if "position_ids" in kwargs:
-            return args, kwargs | {"position_ids": longer(kwargs["position_ids"])}
-        return (args[0], longer(args[1]), *args[2:]), kwargs
-
-    def drop(_rope: nn.Module, _args: Any, output: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda angles: angles[:, :-1], output)
-
-    rope = getattr(model.get_decoder(), "rotary_emb", None) or nn.Identity()
-    with rope.register_forward_pre_hook(add, with_kwargs=True), rope.register_forward_hook(drop):
-        yield
