@@ -71,7 +71,7 @@ def test_half_a_million_tokens_fit_on_8_gpus_by_default(llama_8b):
 
 
 def test_each_is_turned_on_only_where_the_cheaper_ones_would_not_do(llama_8b):
-    lengths = [1, 32, 80, 128, 256, 512, 640, 1024]
+    lengths = [1, 32, 96, 128, 256, 512, 640, 1024]
     plans = [planned(llama_8b, length * K) for length in lengths]
     chosen = [LongRows.of(plan.spec) for plan in plans]
 
@@ -82,6 +82,13 @@ def test_each_is_turned_on_only_where_the_cheaper_ones_would_not_do(llama_8b):
     assert [plan.spec.train.gradient_checkpointing for plan in plans] == [False, *[True] * 7]
     # Each of 32 blocks keeps its input of 4,096 values in bf16.
     assert plans[-1].memory.host["activations"] == pytest.approx(1024 * K * 32 * 4096 * 2, rel=0.01)
+
+
+def test_a_job_that_just_fits_gets_none(llama_8b):
+    plan = planned(llama_8b, 80 * K)
+
+    assert 0.85 * EIGHT.gpu_memory < plan.memory.peak < EIGHT.gpu_memory
+    assert LongRows.of(plan.spec) == LongRows()
 
 
 def test_a_model_that_is_too_large_gets_none_for_its_short_rows(llama_8b):

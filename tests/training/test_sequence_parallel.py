@@ -149,6 +149,17 @@ def test_a_quantized_base_trains_as_on_one_rank(tmp_path, data, scheme):
     oracle.assert_same_weights(*(oracle.load(job.output / "model", base) for job in (one, three)))
 
 
+@pytest.mark.sweep
+def test_no_rank_drops_a_layer_that_the_others_run(tmp_path, data, rows):
+    dropping, steady = (
+        tiny.save_model(tmp_path / name, "opt", layerdrop=rate, dropout=0.0) for name, rate in (("a", 0.5), ("b", 0.0))
+    )
+    job = jobs.forked(jobs.write_spec(tmp_path, dropping, data, train={"max_grad_norm": 0}), *split(2, 2))
+
+    assert job.column("loss") == pytest.approx(oracle.train(steady, [rows[:4], rows[4:]], [0.1] * 2).losses, rel=1e-5)
+    assert "layerdrop is off" in job.out
+
+
 def test_rows_that_are_not_packed_are_refused_with_the_reason(tmp_path, base, data):
     mamba = tiny.save_model(tmp_path / "mamba", "mamba")
     for name, model, settings, reason in [

@@ -58,7 +58,13 @@ def options_for(spec: Spec, workload: Workload, machine: Machine) -> dict[LongRo
 
 
 def cheapest_within(options: dict[LongRows, Memory], room: int) -> LongRows:
-    """The first option that leaves the usual room to spare. If none does, the first that is about as good as any."""
+    """The first option if it fits at all, since a job that then runs out of memory is planned again.
+
+    Otherwise the first that leaves the usual room to spare, or else the first that is about as good as any.
+    """
+    first = next(iter(options))
+    if options[first].peak <= room:
+        return first
     least = min(memory.peak for memory in options.values())
     enough = min(max(FILL * room, least * (1 + WORTHWHILE)), room if least <= room else math.inf)
     return next(one for one, memory in options.items() if memory.peak <= enough)
