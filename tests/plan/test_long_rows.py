@@ -77,7 +77,7 @@ def test_each_is_turned_on_only_where_the_cheaper_ones_would_not_do(llama_8b):
 
     assert all(plan.memory.fits for plan in plans)
     assert chosen == sorted(chosen)
-    assert chosen[:3] == [LongRows(), LongRows(), LongRows(tiled_mlp=True)]
+    assert chosen[:3] == [LongRows(), LongRows(), LongRows(2)]
     assert chosen[-2:] == [LongRows(8, tiled_mlp=True), LongRows(8, True, True)]
     assert [plan.spec.train.gradient_checkpointing for plan in plans] == [False, *[True] * 7]
     # Each of 32 blocks keeps its input of 4,096 values in bf16.
