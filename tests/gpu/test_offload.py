@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
 from zlaunch.models import offload
+from zlaunch.models.component import Component
 from zlaunch.models.offload import offload_activations
+from zlaunch.models.tiling import tile, tiled_layers
+from zlaunch.tasks.compilation import compile_blocks
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +39,9 @@ def copies(monkeypatch):
 
 def llama(layers, offloads):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny.config(num_hidden_layers=layers, num_key_value_heads=2)).cuda().train()
+    model = (
+        AutoModelForCausalLM.from_config(tiny.config(num_hidden_layers=layers, num_key_value_heads=2)).cuda().train()
+    )
     model.activation_checkpointing_enable()
     if offloads:
         offload_activations([model])
@@ -61,6 +67,34 @@ def test_gradients_are_the_same_also_where_passes_overlap_or_are_given_up():
     torch.testing.assert_close(run(llama(4, offloads=True)), run(llama(4, offloads=False)))
 
 
+@pytest.mark.parametrize("offloads", [False, True])
+def test_an_input_that_is_changed_in_place_is_an_error(offloads):
+    model, inputs = llama(3, offloads), []
+    model.model.layers[1].register_forward_pre_hook(lambda _block, given: inputs.extend(given))
+    loss = loss_of(model)
+    inputs[0].detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("tiles", [False, True])
+def test_compiled_blocks_are_offloaded_too(copies, monkeypatch, tiles):
+    plain, model = llama(4, offloads=False), llama(4, offloads=True)
+    components = [Component(model, {}, None)]
+    if tiles:
+        tile(tiled_layers(components))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # Inductor would need Triton.
+    for name in ("_exchange_device", "_maybe_exchange_device"):  # Dynamo can't hash the simulated ones.
+        monkeypatch.setattr(torch.cuda, name, partial(getattr(torch.cuda, name)))
+    compile_blocks(components)
+    for each in (plain, model):
+        loss_of(each).backward()
+
+    torch.testing.assert_close(gradients(model), gradients(plain), atol=1e-3, rtol=1e-3)
+    assert copies.count(INPUT_BYTES) == 4 + 3
+
+
 def test_the_peak_does_not_grow_with_the_depth_and_pinned_pages_are_used_again(copies, monkeypatch):
     def peak(model):
         loss_of(model).backward()  # The weights' gradients stay.
@@ -72,7 +106,8 @@ def test_the_peak_does_not_grow_with_the_depth_and_pinned_pages_are_used_again(c
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(llama(7, offloads=False)) - peak(llama(3, offloads=False)) >= 4 * INPUT_BYTES
-    assert peak(llama(3, offloads=True)) == peak(model := llama(7, offloads=True))
+    model = llama(7, offloads=True)
+    assert peak(llama(3, offloads=True)) == peak(model)
 
     copies.clear()
     stock = offload._Link.page

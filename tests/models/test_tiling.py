@@ -184,6 +184,14 @@ def test_a_layer_that_mixes_tokens_or_knows_their_places_is_not_tiled(between):
     assert not is_per_token(Custom(between))
 
 
+def test_a_layer_is_judged_by_what_it_does_in_training_too():
+    class DropsRows(nn.Module):
+        def forward(self, hidden):
+            return hidden * torch.rand(len(hidden), 1, 1).round() if self.training else hidden
+
+    assert not is_per_token(Custom(DropsRows()).eval())
+
+
 def test_layers_are_known_by_what_they_do():
     assert is_per_token(Custom(lambda x: 0.5 * x * (1 + torch.tanh(x**3)) / x.pow(2).mean(-1, keepdim=True)))
     assert is_per_token(Custom(nn.LayerNorm(6)))

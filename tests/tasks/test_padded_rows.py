@@ -113,6 +113,13 @@ def test_any_other_model_gets_the_same_losses(architecture):
     assert_same(losses_of(model, rows), model, stock_losses(stock, rows), stock)
 
 
+def test_a_gemma_whose_layers_are_not_causal_never_sees_the_padding():
+    config = tiny.config("gemma", use_bidirectional_attention=True, initializer_range=0.2)
+    model, rows = AutoModelForSequenceClassification.from_config(config), rows_of(23, 2, 13)
+    expected = model(**text_inputs(rows, config.pad_token_id, CPU)).logits
+    torch.testing.assert_close(class_logits(model, {"tokens": rows}, CPU), expected)
+
+
 @pytest.mark.parametrize("architecture", sweeps.each(WITH_IMAGES, always=["gemma3"]))
 def test_images_keep_their_pattern_across_chunks(tmp_path, architecture):
     """Gemma 3's image tokens see each other, and here lie on both sides of a chunk's end."""
@@ -157,6 +164,7 @@ def test_a_long_prompt_is_answered_without_its_square(architecture):
     model, (prompt,), tokenizer = model_of(architecture).eval(), rows_of(23), tiny.tokenizer()
     inputs = text_inputs([prompt], tiny.EOS, CPU)
     expected = copy.deepcopy(model).generate(**inputs, max_new_tokens=3, do_sample=False, eos_token_id=tiny.EOS)
+    model.generation_config.cache_implementation = "static"  # It would have the masks made outside the model.
     generator = Generator(model, tokenizer, None, SimpleNamespace(device=CPU, run=lambda work: work()), 3)
     with Shapes() as shapes:
         answers = generator._tokens([Prompt(prompt)], Progress())

@@ -78,6 +78,11 @@ def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def tensor_version(tensor: torch.Tensor) -> int:
+    """A number that grows whenever this tensor, or a view of it, is changed in place."""
+    return tensor._version
+
+
 def autograd_nodes(tensor: torch.Tensor) -> set[Any]:
     """The nodes of the graph that computed this tensor."""
     seen: set[Any] = set()

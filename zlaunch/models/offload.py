@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from zlaunch.compat.huggingface import checkpoint_function, set_checkpoint_function
+from zlaunch.compat.pytorch import tensor_version
 
 # Pinned memory comes in pages, which are used again by every pass. Pinning is slow, and torch either rounds a size up
 # to a power of two, or does not keep it.
@@ -124,8 +125,8 @@ class _Call:
 class _Saved(NamedTuple):
     call: _Call
     storage: _Storage
-    dtype: torch.dtype
-    device: torch.device
+    emptied: torch.Tensor  # It has the tensor's type and device, and counts its changes, but holds no memory.
+    version: int
     layout: tuple[Any, ...]  # the offset, shape and strides
 
 
@@ -165,14 +166,18 @@ class _Offloader:
             storage.share(tensor)
         storage.readers += 1
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return _Saved(call, storage, tensor.dtype, tensor.device, layout)
+        emptied = tensor.detach()
+        emptied.data = tensor.new_empty(0)
+        return _Saved(call, storage, emptied, tensor_version(tensor), layout)
 
 
 def _unpack(saved: _Saved | torch.Tensor) -> torch.Tensor:
     if isinstance(saved, torch.Tensor):
         return saved
+    if tensor_version(saved.emptied) != saved.version:  # torch leaves this check to the hooks.
+        raise RuntimeError("A checkpointed block's input has been modified by an inplace operation.")
     saved.call.prefetch()
-    tensor = torch.empty(0, dtype=saved.dtype, device=saved.device).set_(saved.storage.read(), *saved.layout)
+    tensor = saved.emptied.new_empty(0).set_(saved.storage.read(), *saved.layout)
     if earlier := saved.call.earlier():
         earlier.prefetch()
     return tensor

@@ -34,21 +34,21 @@ def is_linear(module: nn.Module) -> bool:
 def is_per_token(module: nn.Module) -> bool:
     """Whether the module maps one tensor to one, and each token's result depends on that token alone."""
     try:
-        return isinstance(_follower(module)(_Tokens()), _Tokens)
+        return all(isinstance(_follower(module, training)(_Tokens()), _Tokens) for training in (True, False))
     except Exception:  # The module's code can fail in any way on what is no tensor.
         return False
 
 
-def _follower(module: nn.Module) -> Any:
+def _follower(module: nn.Module, training: bool) -> Any:
     """What stands for a module while it is followed. No hook runs, and no faster kernel that replaces its forward."""
     if is_linear(module):
-        return lambda tokens: _checked(tokens)
+        return _checked
     if isinstance(module, nn.ModuleList):
-        return list(map(_follower, module))
+        return [_follower(layer, training) for layer in module]
     if type(module) is nn.Sequential:
-        return partial(_in_turn, list(map(_follower, module)))
+        return partial(_in_turn, [_follower(layer, training) for layer in module])
     twin = copy.copy(module)
-    vars(twin).update({name: _follower(child) for name, child in module.named_children()})
+    vars(twin).update({name: _follower(child, training) for name, child in module.named_children()}, training=training)
     return partial(type(module).forward, twin)
 
 

@@ -154,6 +154,8 @@ def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_toke
         do_sample=False,
         eos_token_id=[eos, *stop_tokens(model.generation_config)],
         pad_token_id=eos,
+        # A static cache, which a model's own settings may ask for, compiles the model and needs whole masks.
+        cache_implementation=None,
         # A rank that finished first would leave the others waiting for its share of the weights.
         synced_gpus=torch.distributed.is_initialized(),
     )

@@ -1,8 +1,8 @@
 """Attention over padded rows, with no mask that grows with the square of their length.
 
-A causal model needs no mask for padding on the right, since no token sees what comes after it. That holds for every
-architecture. A sliding window, a pattern such as Gemma 3's for images, an encoder's padding and eager attention need
-more. There the batch goes through the attention of packing.py, as one long row with a batch dimension.
+A causal model needs no mask for padding on the right, since no token sees what comes after it. A sliding window, a
+pattern such as Gemma 3's for images, an encoder's padding and eager attention need more. There the batch goes through
+the attention of packing.py, as one long row with a batch dimension.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +66,9 @@ def _mask(
     if settings.get("config") is not config or sizes != (len(lengths), length, length):
         return stock(**settings)
     is_causal = settings.get("allow_is_causal_skip", True)
+    # Such a Gemma asks for a causal mask. Given none, its tokens would see all others, and the padding too.
+    if is_causal and getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return stock(**settings)
     is_symmetric = settings.get("allow_is_bidirectional_skip", False)
     if is_causal or min(lengths) == length:
         settings = settings | {"attention_mask": None}
