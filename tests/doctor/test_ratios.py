@@ -1,6 +1,8 @@
 """The ratios of `doctor --full` and of the benchmarks compare like with like, and say so when they don't."""
 
 import json
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
@@ -10,8 +12,8 @@ import pytest
 from tests.support import doctor
 from tests.support.launchers import survivors
 from tests.support.sweeps import sweep
-from zlaunch.doctor import against_trl, host_time, rank, stock, stock_flux
-from zlaunch.doctor.contenders import TRL, Contender, Timing, measure
+from zlaunch.doctor import against_trl, contenders, host_time, rank, stock, stock_flux
+from zlaunch.doctor.contenders import FASTEST_TRL, TRL, Contender, Timing, measure
 from zlaunch.doctor.jobs import WARM_UP_STEPS
 from zlaunch.errors import ZlaunchError
 from zlaunch.zero.engine import Engine
@@ -76,6 +78,15 @@ def test_a_peer_with_another_loss_gets_no_ratio():
     assert "2.50 x as fast in all, and 4.00 x in a steady step" in against_trl.against(TRL, ours, theirs).text
     for loss in (2.1, float("nan")):
         assert "did other work" in against_trl.against(TRL, ours, theirs._replace(mean_loss=loss)).text
+
+
+def test_the_tuned_peer_keeps_its_freed_memory_as_zlaunchs_ranks_do():
+    """Under the settings that ranks only start with, it would fault its activations in again at every step."""
+    program = "import psutil\nrss = lambda: psutil.Process().memory_info().rss\nbefore = rss()\n"
+    program += "blocks = [b'x' * (20 << 20) for _ in range(10)]\ndel blocks\nprint(rss() - before)"
+    variables = contenders._environment(FASTEST_TRL, "cpu", 2)
+
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=variables, timeout=60)) > 190 << 20
 
 
 def _stand_in(folder, program):

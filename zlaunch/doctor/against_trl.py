@@ -64,8 +64,8 @@ def against(peer: Contender, ours: Timing, theirs: Timing) -> CheckResult:
         Figure("its whole command over zlaunch's", whole, unit="x"),
         Figure("its steady step over zlaunch's", step, unit="x"),
     ]
-    settings = "plain DDP, with no padding" if peer == FASTEST_TRL else "the ZeRO-3 config of Hugging Face's docs"
-    method = f"SFTTrainer with {settings}, on the work of the command above."
+    settings = "plain DDP" if peer == FASTEST_TRL else "the ZeRO-3 config of Hugging Face's docs"
+    method = f"SFTTrainer with {settings}, on the work of the command above. Only zlaunch uses Liger, if installed."
     text = f"against {peer.name}, zlaunch is {whole:.2f} x as fast in all, and {step:.2f} x in a steady step"
     return CheckResult("TRL", text, figures=figures, method=method)
 

@@ -21,6 +21,7 @@ import yaml
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.launch.environment import FOREIGN_PREFIXES, rank_environment
+from zlaunch.training.heap import keeping_variables
 
 UNSTEADY_STEPS = 2
 LOSS_TOLERANCE = 0.03  # Each contender draws its own initial LoRA.
@@ -32,7 +33,7 @@ class Contender:
     name: str
     module: str | None = None  # that torchrun starts; None for `zlaunch train`
     arguments: tuple[str, ...] = ()  # after the spec
-    is_tuned: bool = False  # whether it gets the allocator settings of zlaunch's ranks
+    is_tuned: bool = False  # whether it gets the allocator settings under which zlaunch's ranks take their steps
     checkout: Path | None = None  # It comes first on Python's path.
 
 
@@ -92,7 +93,7 @@ def did_the_same_work(one: Timing, other: Timing) -> bool:
 def _environment(contender: Contender, device: str, ranks: int) -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_PREFIXES)}
     if contender.module:  # A peer gets the same threads and network as zlaunch's ranks.
-        tuned = rank_environment(device, ranks)
+        tuned = rank_environment(device, ranks) | (keeping_variables() if device == "cpu" else {})
         is_shared = ("OMP_", "GLOO_", "NCCL_", "CUDA_VISIBLE_DEVICES")
         variables |= {name: value for name, value in tuned.items() if contender.is_tuned or name.startswith(is_shared)}
     if contender.checkout:

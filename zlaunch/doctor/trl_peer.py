@@ -31,22 +31,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("spec", type=Path)
     parser.add_argument("--rows", type=int, help="in a micro-batch; by default a rank's whole share of the step")
-    parser.add_argument("--fastest", action="store_true", help="for a model that fits: plain DDP, and no padding")
+    parser.add_argument("--fastest", action="store_true", help="for a model that fits: plain DDP")
     given = parser.parse_args()
     spec = yaml.safe_load(given.spec.read_text())
     train = spec["train"]
     lora = spec.get("lora")
     share = train["batch_size"] // int(os.environ["WORLD_SIZE"])
     rows = given.rows or share
+    on_cpu = spec["launch"]["device"] == "cpu"
     if not given.fastest:
         use_deepspeed(spec["launch"]["device"])
     config = SFTConfig(
         output_dir=spec["output"],
         deepspeed=None if given.fastest else DEEPSPEED,
-        padding_free=given.fastest,
+        padding_free=given.fastest and on_cpu,  # On a GPU, its mask would cost the rows PyTorch's flash attention.
         max_length=None if given.fastest else spec["data"].get("max_length"),
         ddp_find_unused_parameters=False,
-        use_cpu=spec["launch"]["device"] == "cpu",
+        use_cpu=on_cpu,
         bf16=train["precision"] == "bf16",
         fp16=train["precision"] == "fp16",
         model_init_kwargs={"dtype": DTYPES[train["precision"]]},

@@ -18,6 +18,11 @@ _KEEPING = {
 }
 
 
+def keeping_variables() -> dict[str, str]:
+    """The environment variables under which another program keeps its freed memory as `Heap` does."""
+    return {variable: str(ctypes.c_size_t(value).value) for variable, (_, value) in _KEEPING.items()}
+
+
 class Heap:
     """Keeps freed memory from one step for the next, where there is RAM to spare."""
 
