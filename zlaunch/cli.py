@@ -499,7 +499,7 @@ def schema() -> None:
 @_command()
 def doctor(
     full: Annotated[
-        bool, typer.Option("--full", help="Also prove kernels, parity, resume, memory and speed, in a few minutes.")
+        bool, typer.Option("--full", help="Also prove kernels, parity, resume, memory and speed, in about 20 jobs.")
     ] = False,
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Where --full writes its report.")] = None,
     debug: Debug = False,

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.version import Version
 
-from tests.support import jobs
+from tests.support import jobs, pipelines
 from tests.support.launchers import survivors
 from tests.support.sweeps import sweep
 
@@ -16,7 +18,7 @@ from tests.support.sweeps import sweep
 TASK = """
 import json, os, sys
 from pathlib import Path
-import psutil, torch, zlaunch
+import accelerate.tracking, psutil, torch, zlaunch
 
 {top}
 
@@ -40,8 +42,9 @@ class Noting(zlaunch.CustomTask):
             "parent": psutil.Process().parent().cmdline()[-2],
             "threads": torch.get_num_threads(),
             "modules": list(sys.modules),
+            "trackers": accelerate.tracking.get_available_trackers(),
         }}
-        Path(f"rank-{{os.environ['RANK']}}.json").write_text(json.dumps(facts))
+        Path(f"rank-{{os.environ['RANK']}}.json").write_text(json.dumps(facts, default=str))
         return self.line(torch.ones(len(batch.examples), 3, device=device)).square().sum()
 """
 IN_THE_SERVER = "import os\nif 'ZLAUNCH_FORK_SERVER' in os.environ:\n    {}\n"
@@ -82,6 +85,7 @@ def test_a_forked_rank_is_what_a_new_python_would_be(tmp_path):
         assert (rank["parent"], rank["of_the_launcher"]) == ("train", 3)  # The server has gone.
         assert rank["threads"] == min(2, psutil.cpu_count(logical=False))
         assert not {"mlflow", "torch._inductor.compile_fx"} & set(rank["modules"])
+        assert "mlflow" in rank["trackers"]
 
 
 @pytest.mark.sweep
@@ -125,6 +129,29 @@ def test_gpu_ranks_are_forked_unless_an_import_has_started_cuda(tmp_path, has_st
     ranks = noted(noting_spec(tmp_path, device="cuda"), startup)
 
     assert [rank["is_forked"] for rank in ranks] == [not has_started] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep
+@pytest.mark.skipif("SIMULATED_GPUS" not in os.environ, reason="needs the simulated GPU")
+@pytest.mark.skipif(Version(metadata.version("peft")) < Version("0.22"), reason="peft itself imports bitsandbytes")
+@pytest.mark.parametrize("task", ["sft", "diffusion"])
+def test_an_installed_bitsandbytes_does_not_keep_gpu_ranks_from_being_forked(tmp_path, request, task):
+    """On a real GPU, importing it starts CUDA."""
+    fixture = request.getfixturevalue
+    keys = {"ranks": 1, "train": {"steps": 1}, "lora": {"rank": 2}}
+    if task == "sft":
+        spec = jobs.write_spec(tmp_path, fixture("llama"), fixture("data"), **keys)
+    else:
+        spec = pipelines.write_spec(tmp_path, fixture("pipeline_of")("sd"), fixture("images"), **keys)
+    trial = "import sys, torch; torch.cuda.init = lambda: 'bitsandbytes' in sys.modules or open('forked', 'w')"
+    startup = "from tests.simulated_gpu import install\ninstall()\n" + IN_THE_SERVER.format(trial)
+    (tmp_path / "sitecustomize.py").write_text(startup)
+    job = jobs.command(spec, "launch.device=cuda", env={"PYTHONPATH": f"{tmp_path}:{Path.cwd()}"})
+
+    assert (job.status, job.err) == (0, "")
+    assert (tmp_path / "forked").exists()
+    assert "imports the libraries itself" not in (tmp_path / "run/logs/launcher.log").read_text()
 
 
 @pytest.mark.sweep

@@ -44,7 +44,7 @@ class ForkedRank:
 class ForkServer:
     """Serves one start of the ranks. Once they run it is closed, so that it holds no memory while they train."""
 
-    def __init__(self, variables: Mapping[str, str], task_module: str) -> None:
+    def __init__(self, variables: Mapping[str, str], task_module: str | None) -> None:
         self._given = dict(variables)
         self._link, theirs = socket.socketpair()
         self._replies = self._link.makefile()
@@ -105,7 +105,9 @@ def preloading(spec: Spec, nodes: Nodes) -> Iterator[ForkServer | None]:
     with suppress(UsageError):  # Preparing refuses such a spec, in its turn.
         launch = Machine.detect().resolve(spec).launch
         variables = rank_environment(launch.device, int(launch.processes), nodes.shared_interface)
-        server = ForkServer(variables, spec.task_row.code.partition(":")[0])
+        # diffusers imports any bitsandbytes or xformers that is installed, and those start CUDA.
+        may_start_cuda = spec.is_pipeline and launch.device == "cuda"
+        server = ForkServer(variables, None if may_start_cuda else spec.task_row.code.partition(":")[0])
     try:
         yield server
     finally:

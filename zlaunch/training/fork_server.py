@@ -26,8 +26,9 @@ def serve_forks(import_libraries: Callable[[], object]) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # So `cuda.is_available` does not start CUDA.
     with socket.socket(fileno=descriptor) as link, link.makefile("r") as requests, link.makefile("w") as replies:
         import_libraries()
-        with freezing_gc():
-            importlib.import_module(task_module)
+        if task_module:
+            with freezing_gc():
+                importlib.import_module(task_module)
         if threading.active_count() > 1 or not _torch_survives_a_fork():
             sys.exit("An import has started CUDA or a thread, so each rank imports the libraries itself.")
         _reply(replies, dict(os.environ))

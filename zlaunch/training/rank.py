@@ -21,8 +21,11 @@ from zlaunch.training.worker import SCRIPT_VARIABLE, report_stop, serve
 def import_loop() -> Callable[[RunFolder], None]:
     """It is slow, so it comes only once this process is tied to the launcher."""
     os.environ["HF_HUB_OFFLINE"] = "1"  # The launcher has fetched everything.
-    with freezing_gc(), hiding("mlflow"):  # DeepSpeed takes a second to import it, for its autotuner.
-        from zlaunch.training.loop import train_rank
+    with freezing_gc():
+        import accelerate  # noqa: F401 (It lists the installed trackers, and must see mlflow.)
+
+        with hiding("mlflow"):  # DeepSpeed takes a second to import it, for its autotuner.
+            from zlaunch.training.loop import train_rank
 
     return train_rank
 
