@@ -130,6 +130,31 @@ def test_no_graph_keeps_a_dequantized_weight(backend, monkeypatch):
     torch.testing.assert_close(torch.autograd.grad(loss, trained), expected)
 
 
+@pytest.mark.parametrize("backend", [sweep("eager")])
+def test_a_hook_that_only_a_later_block_has_is_run(backend, monkeypatch):
+    """A training adapter may adapt some of the blocks."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    model = AutoModelForCausalLM.from_config(tiny.config(num_hidden_layers=3)).train()
+    model.model.layers[2].mlp.up_proj.register_forward_hook(lambda _layer, _inputs, result: result * 50)
+    tokens = torch.randint(tiny.VOCABULARY, (2, 9))
+    expected = model(input_ids=tokens, use_cache=False).logits
+    compile_blocks([Component(model, {}, None)])
+    torch.testing.assert_close(model(input_ids=tokens, use_cache=False).logits, expected)
+
+
+def test_a_checkpointed_pass_without_gradients_is_not_compiled(monkeypatch):
+    """DPO's reference is such a pass, since its model is in training mode."""
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_, **__: pytest.fail("it was compiled"))
+    model = AutoModelForCausalLM.from_config(tiny.config(num_hidden_layers=2)).train()
+    model.activation_checkpointing_enable()
+    compile_blocks([Component(model, {}, None)])
+    tokens = torch.randint(tiny.VOCABULARY, (2, 9))
+    with torch.no_grad():
+        model(input_ids=tokens)
+    with pytest.raises(pytest.fail.Exception, match="it was compiled"):
+        model(input_ids=tokens)
+
+
 def test_by_default_nothing_is_compiled(tmp_path, deep_llama, data):
     _, plan, _ = jobs.prepared(jobs.write_spec(tmp_path, deep_llama, data))
     assert plan.spec.train.compile is False

@@ -19,6 +19,8 @@ def softmax_backward(upstream: torch.Tensor, result: torch.Tensor) -> torch.Tens
 
 def configure_compiler(most_graphs: int) -> None:
     patch(torch._dynamo.config, "recompile_limit", most_graphs)
+    # Otherwise a block with hooks, such as a training adapter's, would run the graph of one without.
+    patch(torch._dynamo.config, "skip_nnmodule_hook_guards", False)
     # Otherwise two sizes that happen to be equal at first, such as a square's sides, would be taken for one.
     patch(torch.fx.experimental._config, "use_duck_shape", False)
     # Otherwise a graph saves a weight's transpose, detached, which keeps every gathered block alive for the pass.

@@ -21,8 +21,8 @@ from zlaunch.errors import UsageError
 from zlaunch.models.component import Component
 from zlaunch.models.quantized import QuantizedWeight
 
-# Of one function. All kinds of block share a few wrappers. Beyond it, the function runs uncompiled.
-MOST_GRAPHS = 16
+# All kinds of block share this. SDXL's take 8, and 8 more for a batch of one. A further case runs uncompiled.
+MOST_GRAPHS = 32
 TRITON_CAPABILITY = (8, 0)  # Triton supports no older GPU.
 
 Forward = Callable[..., Any]
@@ -48,7 +48,7 @@ def compile_blocks(components: Iterable[Component]) -> None:
         return (compiled if torch.is_grad_enabled() else _call)(forward, *args, **kwargs)
 
     def checkpoint(stock: Forward, forward: partial[Any], *args: Any) -> Any:
-        return stock(partial(compiled, forward.func, *forward.args, **forward.keywords), *args)
+        return stock(partial(with_gradients, forward.func, *forward.args, **forward.keywords), *args)
 
     for block in _repeated_blocks(components):
         for name, layer in list(block.named_modules())[1:]:
