@@ -88,6 +88,16 @@ def test_a_later_change_to_a_layer_is_followed(change):
     assert_equals_peft(adapted(), CHANGES[change])
 
 
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_new_lora_gives_the_bits_of_the_base(bias):
+    """DPO's reference is the base, and its first loss must be ln 2."""
+    base = nn.Linear(200, 90, bias).bfloat16()
+    model = inject_adapter_in_model(LoraConfig(r=3, target_modules=["0"]), nn.Sequential(base))
+    fuse_loras(model)
+    inputs = torch.randn(2, 37, 200).bfloat16()
+    assert torch.equal(model(inputs), base(inputs))
+
+
 def test_a_layer_launches_its_eight_matrix_products_and_nothing_else():
     model = adapted()
     fuse_loras(model)

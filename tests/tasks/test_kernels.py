@@ -42,6 +42,13 @@ def test_only_llamas_norm_is_fused_and_the_gradients_stay(architecture, is_fused
     assert ("forward" in vars(fused.model.norm)) is is_fused
 
 
+def test_a_norm_whose_forward_is_already_replaced_keeps_it():
+    norm = model_of("llama").model.norm
+    norm.forward = torch.neg
+    fuse_norms(norm)
+    assert norm.forward is torch.neg
+
+
 def test_a_bf16_norm_keeps_no_copy_of_its_input():
     stock = model_of("llama").model.norm.bfloat16()
     fused = copy.deepcopy(stock)
@@ -82,11 +89,12 @@ def test_large_scores_lose_no_precision():
     assert error(cpu_attention.causal_attention(*states, scale=None), expected) < 4e-3
 
 
-@pytest.mark.parametrize(("window", "is_used"), [(None, True), (7, False)])
-def test_packed_rows_take_it_unless_a_window_hides_some_keys(window, is_used, monkeypatch):
+@pytest.mark.parametrize(("window", "longest", "is_used"), [(None, 23, True), (7, 23, False), (None, 22, False)])
+def test_packed_rows_take_it_unless_one_is_long_or_a_window_hides_keys(window, longest, is_used, monkeypatch):
     calls = []
     attend = cpu_attention.causal_attention
     monkeypatch.setattr(cpu_attention, "SMALLEST_ROW", 1)
+    monkeypatch.setattr(cpu_attention, "LONGEST_ROW", longest)
     monkeypatch.setattr(cpu_attention, "causal_attention", lambda *row, scale: calls.append(1) or attend(*row, scale))
     model = model_of("mistral", sliding_window=window, initializer_range=0.2).bfloat16()
     stock = copy.deepcopy(model).float()

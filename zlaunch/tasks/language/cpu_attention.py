@@ -3,7 +3,7 @@
 torch's CPU kernel computes a short row's whole square, and at the pace of fp32 whatever the type.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,11 +15,12 @@ from zlaunch.compat.kernels import softmax_backward
 QUERIES_AT_ONCE = 128
 MULTIPLE = 16  # Rows are padded to this. It fills the vector registers, and oneDNN builds a kernel for each new shape.
 SMALLEST_ROW = 1 << 15  # of tokens x heads x width. Below it, the many calls cost more than they save.
+LONGEST_ROW = 2048  # Beyond it, the scores and oneDNN's kernels for each chunk take more memory than the plan counts.
 
 
-def pays(query: torch.Tensor, rows: int) -> bool:
-    """Whether `causal_attention` is faster than torch's kernel, for the queries of this many rows."""
-    return query.numel() >= rows * SMALLEST_ROW
+def pays(query: torch.Tensor, lengths: Sequence[int]) -> bool:
+    """Whether `causal_attention` is better than torch's kernel, for the queries of rows of these lengths."""
+    return query.numel() >= len(lengths) * SMALLEST_ROW and max(lengths) <= LONGEST_ROW
 
 
 def causal_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None) -> torch.Tensor:

@@ -29,7 +29,7 @@ class AttentionKernels:
 
     on_gpu: bool
     has_flash: bool
-    has_cpu_bf16: bool = False  # A plan leaves it out, since torch's kernel keeps more.
+    has_cpu_bf16: bool = False  # A plan leaves it out, since torch's kernel keeps more for the backward pass.
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "AttentionKernels":

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 def fuse_norms(model: nn.Module) -> None:
     """Replaces the forward of each norm whose code is Llama's, which most architectures have a copy of."""
     for layer in model.modules():
-        if _code_of(type(layer)) == _code_of(LlamaRMSNorm):
+        if _code_of(type(layer)) == _code_of(LlamaRMSNorm) and "forward" not in vars(layer):
             layer.forward = partial(_forward, layer)
 
 

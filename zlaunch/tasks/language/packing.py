@@ -247,7 +247,7 @@ def _fits_cpu_kernel(layer: nn.Module, query: torch.Tensor, rows: RowMasks, opti
     if not rows.kernels.has_cpu_bf16 or query.dtype != torch.bfloat16 or rows.batch > 1:
         return False
     sees_whole_rows = not rows.window or max(rows.lengths) <= rows.window
-    return sees_whole_rows and _is_plainly_causal(layer, rows, options) and cpu_attention.pays(query, len(rows.lengths))
+    return sees_whole_rows and _is_plainly_causal(layer, rows, options) and cpu_attention.pays(query, rows.lengths)
 
 
 def _is_plainly_causal(layer: nn.Module, rows: RowMasks, options: dict[str, Any]) -> bool:
