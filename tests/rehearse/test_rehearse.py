@@ -141,6 +141,15 @@ def test_the_miniature_gets_the_longest_row_and_one_of_each_layout(tmp_path, lla
     assert rows[250] in trained
 
 
+def test_rows_that_would_take_a_cpu_hours_are_shortened_and_keep_their_answers(tmp_path):
+    model = tiny.save_model(tmp_path / "model", max_position_embeddings=65536)
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "a" * 20_000 + "b" * 20_000, "completion": "c"}])
+    spec, data = miniature(jobs.write_spec(tmp_path, model, rows), "zero.sequence_parallel=8")
+
+    assert [(row["prompt"], row["completion"]) for row in data["train"]] == [("a" * 500 + "b" * 500, "c")]
+    assert (spec["data"]["max_length"], spec["zero"]["sequence_parallel"]) == (4096, 2)
+
+
 def test_the_miniature_gets_the_extreme_images_and_late_targets(tmp_path):
     listed = pipelines.save_images(tmp_path / "instance", [(20, 20)] * 20 + [(60, 20), (20, 60)])
     pipelines.save_images(tmp_path / "class", [(20, 20)] * 5, seed=100)

@@ -228,6 +228,8 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuant
         yield "Moving tensors between the GPUs and the host (zero.offload): here, both are the same memory."
     if asked.zero.offload_activations is True:
         yield "Moving activations to the host (zero.offload_activations): here, they are there already."
+    if miniature.is_shortened:
+        yield "Rows at their full length, which would take a CPU hours: they were shortened."
     if asked.zero.ranks_per_row > RANKS:
         yield f"Groups of {asked.zero.sequence_parallel} ranks (zero.sequence_parallel): {RANKS} shared each row."
     if launch.nodes not in ("auto", 1):

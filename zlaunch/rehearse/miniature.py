@@ -46,6 +46,9 @@ RESOLUTION = 128
 MOST_PROMPTS = 2
 MOST_NEW_TOKENS = 8
 MOST_INFERENCE_STEPS = 2
+LONGEST_WHOLE = 32_768  # tokens. Longer rows would take a CPU hours, so then all are shortened.
+SHORTENED_TOKENS = 4096
+SHORTENED_CHARACTERS = 1000  # of each text in a row
 LONGEST_WAIT = 300  # seconds
 
 
@@ -56,6 +59,7 @@ class Miniature:
     rows: int
     has_images: bool = False  # whether a language model is shown any
     left_out: Sequence[str] = ()  # the parts of a pipeline that it lacks
+    is_shortened: bool = False  # whether a language model's rows are
 
 
 def make_miniature(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> Miniature:
@@ -71,9 +75,13 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     prepared = inputs["data"]
     assert isinstance(task, LanguageTask)
     model = save_language_model(spec, task.tokenization, scratch.model, prepared["images"])
+    longest = max(int(examples.sizes.max()) for examples in (task.examples, task.validation) if examples)
+    shortens = longest > LONGEST_WHOLE * spec.task_row.sequences and not prepared["images"]
+    if shortens:
+        data = data.but(max_length=SHORTENED_TOKENS, overflow="truncate")
 
     def saved(name: str, parts: list[Part], rows: list[int]) -> list[DatasetSpec]:
-        return _save_rows(parts, row_format_of(spec), rows, scratch.data / name)
+        return _save_rows(parts, row_format_of(spec), rows, scratch.data / name, shortens)
 
     training, held_out = open_data(spec, row_format_of(spec), Progress())
     rows = _hardest_rows(TokenCache.open(Path(prepared["train"])), ROWS)
@@ -84,7 +92,7 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     elif data.eval:
         validation = saved("validation", training, rows[-VALIDATION_ROWS:])
     small = _small_spec(spec, task, [model], data.but(path=saved("train", training, rows), eval=validation), scratch)
-    return Miniature(small, model.num_parameters(), len(rows), has_images=prepared["images"])
+    return Miniature(small, model.num_parameters(), len(rows), has_images=prepared["images"], is_shortened=shortens)
 
 
 def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> Miniature:
@@ -205,7 +213,7 @@ def _hardest_rows(tokenized: TokenCache, count: int) -> list[int]:
     return _first(count, tokenized.row_numbers()[records] - 1)
 
 
-def _save_rows(parts: list[Part], layouts: RowFormat, rows: list[int], stem: Path) -> list[DatasetSpec]:
+def _save_rows(parts: list[Part], layouts: RowFormat, rows: list[int], stem: Path, shortens: bool) -> list[DatasetSpec]:
     """Copies some rows to files, and returns their entries. `rows` count through all of `parts`."""
     readers = [(part, EntryColumns(part.entry, layouts, no_images=None)) for part in parts]
     every = (
@@ -223,8 +231,19 @@ def _save_rows(parts: list[Part], layouts: RowFormat, rows: list[int], stem: Pat
             file = Path(f"{stem}-formatted.jsonl" if is_formatted else f"{stem}.jsonl")
             entries[file] = DatasetSpec(path=str(file), columns={}, prompt_format="{prompt}" if is_formatted else None)
             with file.open("a") as opened:
-                print(json.dumps(selected, default=str), file=opened)
+                print(json.dumps(_shortened(selected) if shortens else selected, default=str), file=opened)
     return list(entries.values())
+
+
+def _shortened(value: Any) -> Any:
+    """Cuts the middle out of each long text, so that an answer still follows its prompt. JSON in a cell stays whole."""
+    if isinstance(value, dict):
+        return {name: _shortened(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_shortened, value))
+    if isinstance(value, str) and len(value) > SHORTENED_CHARACTERS and value[0] + value[-1] not in ("[]", "{}"):
+        return value[: SHORTENED_CHARACTERS // 2] + value[-SHORTENED_CHARACTERS // 2 :]
+    return value
 
 
 def _hardest_images(catalog: Catalog, among: range, count: int) -> list[int]:
