@@ -18,6 +18,7 @@ from tests.support import editing, jobs, launchers, pipelines
 from tests.support.editing import EDITING, SQUARE, TALL, WIDE
 from tests.support.sweeps import each, sweep
 from zlaunch.errors import UsageError
+from zlaunch.tasks.base import CPU
 from zlaunch.tasks.diffusion.conditioning import Conditioning, Prompt, View
 from zlaunch.tasks.diffusion.encoders import TextEmbeddings
 from zlaunch.tasks.diffusion.samples import SampleRequest, checked_picture
@@ -54,7 +55,7 @@ def losses(family, pipeline, view, captions, draws):
         clean = latents(view, family.samples_latents * torch.cat([one.latent_noise for one in draws]))
         references = list(map(latents, controls.encoded))
         encoders = family.encoders.items()
-        encoded = {name: one.encode_prompts(getattr(pipeline, name), prompts, "cpu") for name, one in encoders}
+        encoded = {name: one.encode_prompts(getattr(pipeline, name), prompts, CPU) for name, one in encoders}
     times = torch.tensor([one.time for one in draws])
     noised = family.objective.add_noise(clean, torch.cat([one.noise for one in draws]), times)
     given = Conditioning(family.prompt_arguments(TextEmbeddings(captions, encoded)), [], references)
@@ -106,7 +107,7 @@ def test_only_the_caption_is_cut_and_the_caches_estimate_counts_the_pictures(tmp
     seen = [view_of(tmp_path, [pipelines.image((side, side // 2), 0)])] * count
     with torch.no_grad():
         prompts = [Prompt(caption, seen) for caption in ("a red fox", "a red", "<|image_pad|>")]
-        cut, whole, spelled = (one["states"] for one in encoder.encode_prompts(pipeline.text_encoder, prompts, "cpu"))
+        cut, whole, spelled = (one["states"] for one in encoder.encode_prompts(pipeline.text_encoder, prompts, CPU))
 
     torch.testing.assert_close(cut, whole)
     assert spelled.shape == whole.shape

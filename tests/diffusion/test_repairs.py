@@ -10,6 +10,7 @@ from tests.diffusion.test_datasets import task_of
 from tests.diffusion.test_editing import view_of
 from tests.support import editing, exports, pipelines
 from zlaunch import load_pipeline
+from zlaunch.tasks.base import CPU
 from zlaunch.tasks.diffusion.conditioning import Prompt
 
 
@@ -24,7 +25,7 @@ def loaded_every_way(base, run):
 
 def trained_on(base, pipeline, prompt):
     encoder = family_for(base, data={"resolution": 64}).encoders["text_encoder"]
-    return encoder.encode_prompts(pipeline.text_encoder, [prompt], "cpu")[0]["states"][None]
+    return encoder.encode_prompts(pipeline.text_encoder, [prompt], CPU)[0]["states"][None]
 
 
 def test_the_tokens_of_a_picture_for_qwen_image_edit_keep_their_positions(tmp_path):

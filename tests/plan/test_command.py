@@ -287,16 +287,21 @@ def test_the_least_memory_is_the_same_on_any_card_and_is_enough(large):
     )
 
 
-def test_long_rows_with_eager_attention_fit_if_packed_and_else_get_a_shorter_length(tmp_path):
+def test_long_rows_with_eager_attention_fit_and_a_square_mask_gets_a_shorter_length(tmp_path):
     base = full_size.save_model(tmp_path / "base", "gpt_oss", num_hidden_layers=2, num_local_experts=32)
     rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "a" * 32000}])
     keys = {"data_keys": {"max_length": 32768}, "lora": {"targets": ["q_proj"]}, "train": {"batch_size": 1}}
     spec = jobs.write_spec(tmp_path, base, rows, **keys)
 
     assert planned(spec, gpus="1x40GB").memory.fits
-    (remedy,) = planned(spec, "train.packing=false", gpus="1x40GB").remedies
-    assert remedy.overrides == ["data.max_length=8192"]
-    assert planned(spec, "train.packing=false", "data.max_length=8192", gpus="1x40GB").memory == remedy.plan.memory
+    assert planned(spec, "train.packing=false", gpus="1x40GB").memory.fits
+
+    shape = {"hidden_size": 2048, "n_head": 32, "n_layer": 2}  # BLOOM makes its own mask.
+    square = f"model.path={full_size.save_model(tmp_path / 'bloom', 'bloom', **shape)}", "lora.targets=query_key_value"
+    (remedy,) = planned(spec, *square, gpus="1x40GB").remedies
+    assert remedy.overrides == ["data.max_length=4096"]
+    assert planned(spec, *square, "data.max_length=4096", gpus="1x40GB").memory == remedy.plan.memory
+    assert not planned(spec, *square, "data.max_length=8192", gpus="1x40GB").memory.fits
 
 
 @pytest.mark.parametrize(
