@@ -114,6 +114,16 @@ def test_a_run_that_is_stopped_within_a_step_ends_as_the_plain_loop(tmp_path, sp
     torch.testing.assert_close(tensors_in(job.output / "model"), plain_loop(3, 6))
 
 
+@pytest.mark.sweep
+def test_a_failed_write_within_a_step_saves_the_buffers_of_the_step_before(tmp_path, spec):
+    """Step 2's line is written after the first micro-batch of step 3."""
+    at_line_2 = faults.at_call("zlaunch.run.metrics:append_line", 2, faults.full_disk)
+    assert "No space left" in str(jobs.failure(spec, "launch.processes=1", "train.micro_batch_size=6", work=at_line_2))
+
+    saved = exported(tmp_path / "run/checkpoints/step-2", tmp_path / "saved")
+    torch.testing.assert_close(tensors_in(saved), plain_loop(2, 6))
+
+
 def test_a_step_that_overflows_leaves_the_statistics_alone(tmp_path, spec):
     spoilt = MODELS.replace("self.both, batch.examples", "self.both, [torch.nan] * 2 if batch.step == 2 else NUMBERS")
     (tmp_path / "mine.py").write_text(spoilt)

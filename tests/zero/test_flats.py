@@ -1,5 +1,6 @@
 """The ways in which models use their blocks, whose weights DeepSpeed has as flats."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from tests.simulated_gpu.known_syncs import KNOWN_SYNCS
 from tests.support import jobs, oracle
 from tests.support.sweeps import sweep
 from tests.zero.test_engine import begin, components
+from zlaunch.errors import ZlaunchError
 
 
 class Block(nn.Module):
@@ -41,7 +43,15 @@ def penalty(network):
     return network.blocks[2].linear.weight.square().sum()
 
 
+def with_moved_weights(network):
+    """cuDNN's RNNs give their weights other memory, as does a cast to another type and back."""
+    for weight in (network.blocks[0].linear.weight, network.last.weight):
+        weight.data = weight.data.clone()
+    return network
+
+
 USES = {
+    "moved": lambda network, x: with_moved_weights(network)(x),
     "plainly": lambda network, x: network(x),
     "looped": lambda network, x: network(x, lambda block, hidden: block(block(hidden))),
     "twice": lambda network, x: network(x) * network(2 * x),
@@ -76,6 +86,9 @@ def use_in_every_way(run):
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.01)
     whole = [not oracle.is_released(block) for block in network.blocks]
     assert whole == {False: [False] * 4, 0.5: [True, True, False, False], True: [True] * 4}[spec.zero.resident]
+    if not whole[3]:
+        with pytest.raises(ZlaunchError, match="a copy would hold no weights"):
+            copy.deepcopy(network)
     # Each use has three steps, so that DeepSpeed records its order, and then prefetches by that.
     for step, (name, use) in enumerate(one for one in USES.items() for _ in range(3)):
         loss = partial(use, network, values(engine.rank, step).to(engine.device))
@@ -91,6 +104,10 @@ def use_in_every_way(run):
         trained = {key: one.cpu() for key, one in engine.trained_weights()}
         torch.testing.assert_close(trained, expected, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
         assert [not oracle.is_released(block) for block in network.blocks] == whole
+        if name == "plainly":
+            for key, stored in engine.state.slices("weights"):
+                shares = trained[key].flatten().chunk(engine.ranks)
+                assert stored.tolist() == (shares[engine.rank].tolist() if engine.rank < len(shares) else [])
 
 
 @pytest.mark.parametrize(
@@ -114,3 +131,16 @@ def test_every_use_equals_the_plain_loop(tmp_path, monkeypatch, llama, data, dev
         "launch": {"device": device, "processes": 3 if device == "cpu" else "auto"},
     }
     jobs.on_ranks(jobs.write_spec(tmp_path, llama, data, **keys), work=use_in_every_way)
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep
+def test_one_gpu_waits_for_the_upload_of_a_weight_that_is_read_outside_its_block(tmp_path, monkeypatch, llama, data):
+    """The simulated GPU fails this with a race if it does not."""
+    monkeypatch.setattr("tests.simulated_gpu.plugin.KNOWN_SYNCS", KNOWN_SYNCS | BY_WAY_OF_THE_HOST)
+    keys = {
+        "train": {"max_grad_norm": 0, "precision": "fp32"},
+        "zero": {"offload": "all", "deepspeed": {}},
+        "launch": {"device": "cuda"},
+    }
+    jobs.on_ranks(jobs.write_spec(tmp_path, llama, data, 1, **keys), work=use_in_every_way)

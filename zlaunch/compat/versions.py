@@ -41,7 +41,7 @@ PRIVATE_NAMES = {
     ),
     "deepspeed.runtime.zero.parameter_offload:": (
         "_external_params _in_forward _original_parameters ds_inflight_param_registry ds_persist post_bwd_fn "
-        "pre_bwd_fn ZeROOrderedDict"
+        "pre_bwd_fn ZeROOrderedDict _parent_module"
     ),
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload": (
         "get_param_coordinator pre_sub_module_forward_function"

@@ -100,8 +100,9 @@ def estimate_memory(
         host = rank
     host = _sum(host, {"pixels": _loaded_pixels(spec, workload)})
     host = {part: size * int(spec.launch.processes) for part, size in host.items()}
-    # The launcher stays, and on GPUs rank 0 passes whole tensors through the host.
-    host = _sum(host, {"runtime": process, "export": _export(spec, workload.sizes) if on_gpus else 0})
+    # The launcher stays. On GPUs, the export passes whole tensors through the host, and a checkpoint a flat's pieces.
+    exchanged = 2 * workload.sizes.largest_trained_block * FP32 if spec.launch.ranks > 1 else 0
+    host = _sum(host, {"runtime": process, "export": max(_export(spec, workload.sizes), exchanged) if on_gpus else 0})
     return Memory(
         rank={part: math.ceil(size) for part, size in rank.items()},
         host={part: math.ceil(size) for part, size in host.items() if size},
@@ -329,7 +330,7 @@ def _gathers(spec: Spec) -> bool:
 
 
 def _gathering_masters(sizes: ModelSizes) -> float:
-    """A checkpoint or the export gathers a flat in fp32, and takes a tensor at a time from it."""
+    """The export gathers a flat in fp32, and takes a tensor at a time from it."""
     return (_largest_flat(sizes) + sizes.largest_trained_tensor) * FP32
 
 

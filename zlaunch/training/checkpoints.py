@@ -34,7 +34,8 @@ from zlaunch.tensors.checkpoint import (
     write_slices,
 )
 from zlaunch.tensors.reader import TensorStream, is_finite
-from zlaunch.zero.engine import FAILURE, Engine, RankFailed
+from zlaunch.zero.collectives import FAILURE, RankFailed
+from zlaunch.zero.engine import Engine
 
 # A rise of the validation loss counts once it is larger than both of these.
 RELATIVE_RISE = 0.05

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 
 from zlaunch.adapters.methods import plus_ratios
@@ -21,6 +19,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec.schema import LaunchSpec, TrainSpec
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero import audit, group
+from zlaunch.zero.collectives import Collectives
 from zlaunch.zero.internals.stage import Partitioned, Replicated
 from zlaunch.zero.internals.updates import Update, Updater
 from zlaunch.zero.loading import load_models, load_whole, unround_masters
@@ -36,12 +35,6 @@ Report = Callable[[Outcome, Rate], None]
 Run = Callable[[Callable[[], Any]], Any]  # calls a function where it can use the models
 
 MOST_OVERFLOWS_IN_A_ROW = 10
-FAILURE = 1000  # a request to stop that outranks every signal's number
-FAILURE_WAIT = timedelta(seconds=10)
-
-
-class RankFailed(BaseException):
-    """A rank has met an error between steps, and asks all ranks to save. Like `Stopped`, it passes libraries."""
 
 
 class _InFlight(NamedTuple):
@@ -54,23 +47,16 @@ class _InFlight(NamedTuple):
     report: Report | None
 
 
-class Engine:
+class Engine(Collectives):
     """Trains and runs all the models of a job, under one root in one DeepSpeed engine."""
 
     def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
-        self._accelerator = group.join(accelerate_config, launch.device, launch.timeout)
+        super().__init__(accelerate_config, launch)
         self._train = train
         self._timeout = launch.timeout
-        self._hosts = None if launch.device == "cpu" else group.new_host_group(launch.timeout)  # for CPU tensors
-        # Stops have a group to themselves, so that a rank which has failed can call it wherever the others are.
-        self._stops = group.new_host_group(launch.timeout)
-        self.stop_request: Callable[[], int] | None = None  # gives the signal that this rank has been sent, or FAILURE
         self._in_flight: _InFlight | None = None
         self._is_in_a_call = False
         self._failure = ""  # the error that left the engine in the middle of a call
-        self.rank: int = self._accelerator.process_index
-        self.ranks: int = self._accelerator.num_processes
-        self.device: torch.device = self._accelerator.device
         unset_hf_deepspeed_config()
         if train.precision == "fp32":
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -125,7 +111,8 @@ class Engine:
         if isinstance(optimizer, Sharded):
             optimizer.attach(stage, {parameter: shapes[name] for name, parameter in self._trained.items()}, self.device)
         from_files = {tensor for component in components.values() for tensor in component.origins}
-        self.state = State(stage, self._train, self._trained, shapes, Buffers(self._root, from_files, self.device))
+        buffers = Buffers(self._root, from_files, self.device)
+        self.state = State(stage, self._train, self._trained, shapes, buffers, self._hosts)
         self._deepspeed.train()
         self._lockstep = audit.Lockstep(self._root, stage.flats, self._timeout) if checks_calls else None
         if checks_calls:
@@ -283,53 +270,16 @@ class Engine:
             yield name, whole
             group.catch_up(self.device)
 
-    def sum(self, value: float | torch.Tensor) -> float:
-        return self._reduce(value, dist.ReduceOp.SUM)
-
-    def max(self, value: float) -> float:
-        return self._reduce(value, dist.ReduceOp.MAX)
-
-    def gather(self, value: Value) -> list[Value]:
-        """Every rank's small Python value."""
-        return group.all_gather_objects(value, self._hosts)
-
-    def agree(self, number: int) -> int:
-        """The highest of the ranks' numbers, without waiting for any GPU."""
-        return self._highest(number, self._hosts)
-
-    @contextmanager
-    def waiting_for_all(self) -> Iterator[None]:
-        """The block may take one rank longer than any timeout, as verifying a result does. The others then wait."""
-        patient = group.new_host_group(timeout_seconds=None)
-        yield
-        dist.all_reduce(torch.zeros(1), group=patient)
-
     def announce(self, call: str) -> None:
         """Raises unless every rank is about to make this same call."""
         self._check_is_unbroken()
         if self._lockstep:
             self._lockstep.announce(call)
 
-    def stop_if_asked(self) -> None:
-        """Raises on all ranks at once if any was asked to stop. A step that this cuts short changes no weight."""
-        if self.stop_request and (number := self._highest(self.stop_request(), self._stops)):
-            raise RankFailed() if number == FAILURE else Stopped(number)
-
     def share_failure(self) -> bool:
-        """Tells the other ranks of an error outside a step. Returns whether all have heard, and can save.
-
-        They hear of it in `stop_if_asked`, or fail likewise. One that waits for this rank elsewhere does neither.
-        """
         if self._is_in_a_call and self.device.type == "cuda" and self.ranks > 1:
             return False  # The GPU may hold gathers that never end, and a save would queue behind them.
-        try:
-            telling = dist.all_reduce(torch.tensor(FAILURE), dist.ReduceOp.MAX, self._stops, async_op=True)
-            return telling.wait(FAILURE_WAIT)
-        except RuntimeError:
-            return False
-
-    def close(self) -> None:
-        dist.destroy_process_group()
+        return super().share_failure()
 
     @contextmanager
     def _breaking_on_error(self) -> Iterator[None]:
@@ -390,22 +340,10 @@ class Engine:
         if state.ema:
             state.ema.update(state.updates)
 
-    def _highest(self, number: int, hosts: Any) -> int:
-        if self.ranks == 1:
-            return int(number)
-        tensor = torch.tensor(int(number))
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, hosts)
-        return int(tensor)
-
     def _forward(self, work: Callable[[], Any]) -> Any:
         self._updater.order_streams()
         with self._stage.forward_context():
             return self._deepspeed(partial(self._lockstep.run, work) if self._lockstep else work)
-
-    def _reduce(self, value: float | torch.Tensor, operation: Any) -> float:
-        tensor = torch.as_tensor(value, dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, operation)
-        return tensor.item()
 
     @contextmanager
     def _as_zero3(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +16,10 @@ from zlaunch.models.component import trains
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tensors.checkpoint import Checkpoint, Counters
 from zlaunch.tensors.reader import TensorStream, checksum
+from zlaunch.zero.collectives import RankFailed
 from zlaunch.zero.internals.stage import Stage
 from zlaunch.zero.optimizer_state import OptimizerState
+from zlaunch.zero.slices import stored_slices
 
 
 class State:
@@ -29,6 +32,7 @@ class State:
         trained: Mapping[str, nn.Parameter],
         shapes: dict[str, torch.Size],
         buffers: "Buffers",
+        hosts: Any,
     ) -> None:
         self.stage = stage
         self.shapes = shapes  # of the whole parameters
@@ -39,6 +43,7 @@ class State:
         self.idle: Counter[str] = Counter()  # the updates that have passed over each model
         self.overflows = 0  # in a row
         self._trained = trained
+        self._hosts = hosts  # a group for CPU tensors
 
     @property
     def kinds(self) -> list[str]:
@@ -54,9 +59,10 @@ class State:
         )
 
     def slices(self, kind: str) -> TensorStream:
-        """This rank's slices of one kind, after an update. They are gathered as they are asked for, by all ranks."""
+        """This rank's slices of one kind, after an update. All ranks must exhaust it."""
         values = self.optimizer.values if kind in self.optimizer.kinds else self._weights
-        stored = self.stage.stored_slices(self._trained.values(), partial(values, kind))
+        sizes = {parameter: self.shapes[name].numel() for name, parameter in self._trained.items()}
+        stored = stored_slices(self.stage, sizes, partial(values, kind), self._hosts)
         # A generator ends with its error. A bare `zip` that was asked again would hide that under one of its own.
         yield from zip(self._trained, stored, strict=True)
 
@@ -189,12 +195,12 @@ class Buffers:
     def kept_only_if(self, was_applied: Callable[[], bool | torch.Tensor]) -> Iterator[None]:
         """Undoes what a step did to the buffers, unless it was applied.
 
-        A step that a signal cuts short is run again, and one that overflows may leave NaN behind.
+        A step that is cut short is run again, and one that overflows may leave NaN behind.
         """
         before = {name: buffer.clone() for name, buffer in self._built_buffers().items()}
         try:
             yield
-        except Stopped:
+        except (Stopped, RankFailed):
             self.restore(before)
             raise
         applied = was_applied()

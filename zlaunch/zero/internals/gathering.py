@@ -6,7 +6,7 @@ a block is one module with a few flats, and which lacks the resident weights.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -17,11 +17,21 @@ from torch.utils.hooks import RemovableHandle
 
 from zlaunch.compat import patch
 from zlaunch.compat.pytorch import all_gather_flat, is_in_backward_pass
+from zlaunch.errors import ZlaunchError
 from zlaunch.plan.workload import LEAST_BUCKET
 from zlaunch.zero.internals import is_partitioned
 from zlaunch.zero.internals.flats import Flat, give_watchable_inputs
 
 FlatOf = Mapping[torch.Tensor, Flat]  # by member
+
+_GATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
+
+
+def gather_stream(engine: Any) -> Any:
+    """The stream on which DeepSpeed gathers and prefetches. It is None on CPU ranks."""
+    # An engine that does not train has the offload object in its optimizer's place.
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    return getattr(offload.get_param_coordinator(), _GATHER_STREAM)
 
 
 class EngineRoot(nn.Module):
@@ -63,11 +73,11 @@ class EngineRoot(nn.Module):
         elif any(True for _ in module.parameters()):
             self.gathered.append(module)
 
-    def gather_on_access(self, modules: Iterable[nn.Module], flat_of: FlatOf) -> None:
+    def gather_on_access(self, modules: Iterable[nn.Module], flat_of: FlatOf, stream: Any) -> None:
         """Makes it safe to read these modules' weights outside their calls. DeepSpeed must have started."""
         for module in modules:
             if module._parameters:
-                patch(module, "_parameters", _GatheringOnAccess(module, flat_of, self))
+                patch(module, "_parameters", _GatheringOnAccess(module, flat_of, self, stream))
 
 
 class _Block(nn.Module):
@@ -90,10 +100,15 @@ class _Block(nn.Module):
 class _GatheringOnAccess(ZeROOrderedDict):
     """A module's parameters. DeepSpeed gathers one that is read, but knows no members, and awaits no prefetch."""
 
-    def __init__(self, module: nn.Module, flat_of: FlatOf, root: EngineRoot) -> None:
+    def __init__(self, module: nn.Module, flat_of: FlatOf, root: EngineRoot, stream: Any) -> None:
         super().__init__(module, module._parameters.items())
         self._flat_of = flat_of
         self._root = root
+        self._stream = stream
+
+    def __reduce__(self) -> NoReturn:
+        name = type(self._parent_module).__name__
+        raise ZlaunchError(f"A {name} is partitioned, so a copy would hold no weights. Make the copy before `prepare`.")
 
     def __getitem__(self, name: str) -> Any:
         parameter: Any = dict.__getitem__(self, name)
@@ -105,6 +120,8 @@ class _GatheringOnAccess(ZeROOrderedDict):
         status = getattr(holder, "ds_status", ZeroParamStatus.AVAILABLE)
         if status == ZeroParamStatus.INFLIGHT:
             vars(self._root)["ds_inflight_param_registry"].pop(holder).wait()
+            if self._stream is not None:  # A single rank has no collective to wait for, only an upload on that stream.
+                torch.cuda.current_stream().wait_stream(self._stream)
         if holder is parameter:
             return super().__getitem__(name)
         if status == ZeroParamStatus.NOT_AVAILABLE:

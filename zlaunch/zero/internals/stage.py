@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.partitioned_param_coordinator import ZeRoTraceMode
 from torch import nn
@@ -19,7 +20,7 @@ from zlaunch.compat import patch
 from zlaunch.tensors.checkpoint import span
 from zlaunch.zero.internals import SAVED_COUNTERS
 from zlaunch.zero.internals.flats import Flat, give_watchable_inputs, join_gradients
-from zlaunch.zero.internals.gathering import EngineRoot, Resident, saving_no_weights
+from zlaunch.zero.internals.gathering import EngineRoot, Resident, gather_stream, saving_no_weights
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _COORDINATOR = "_PartitionedParameterCoordinator"  # before its private names
@@ -128,18 +129,18 @@ class Stage(ABC):
             # A view would keep the whole flat alive.
             yield waiting.pop(parameter).clone() if parameter in self.flat_of else waiting.pop(parameter)
 
-    def stored_slices(self, parameters: Iterable[nn.Parameter], values: Values) -> Iterator[torch.Tensor]:
-        """Of each parameter's `values`, those that this rank writes to a checkpoint, the same at every stage."""
-        for whole in self.gathered(parameters, values):
-            stored = span(whole.numel(), dist.get_rank(), dist.get_world_size())
-            yield whole.view(-1)[stored.start : stored.stop]
-
     @abstractmethod
     def compute_with_masters(self) -> None:
         """Passes a change of `masters` on to the weights that the models use."""
 
-    def after_update(self) -> None:  # noqa: B027 (below stage 3, DeepSpeed does it)
-        """Gathers the resident weights that DeepSpeed's step has changed."""
+    def after_update(self) -> None:
+        """Makes the resident weights follow DeepSpeed's step.
+
+        A model may have given one other memory, as cuDNN's RNNs do. It would then keep its old values for good.
+        """
+        for parameter, values in self._bound:
+            if parameter.data_ptr() != values.data_ptr():
+                parameter.data = values
 
     def release(self) -> None:  # noqa: B027 (only stage 3 gathers)
         """Frees the weights that were gathered or prefetched."""
@@ -204,6 +205,9 @@ class Stage(ABC):
     @abstractmethod
     def _piece_of_holder(self, holder: Any) -> Piece: ...
 
+    def _note_where_bound(self) -> None:
+        self._bound = [(one, one.data) for one in self.resident if one.requires_grad]
+
     def _is_resident(self, module: nn.Module) -> bool:
         return self.resident.issuperset(module.parameters())
 
@@ -232,6 +236,7 @@ class Replicated(Stage):
         super().start(make_engine)
         for flat in itertools.chain.from_iterable(self.flats.values()):
             flat.bind()  # DeepSpeed has moved it into a buffer of its own.
+        self._note_where_bound()
         optimizer = self.engine.optimizer
         self._is_bf16 = isinstance(optimizer, BF16_Optimizer)  # stage 1 has another class for it, with other names
         groups = optimizer.bf16_groups if self._is_bf16 else optimizer.bit16_groups
@@ -246,6 +251,7 @@ class Replicated(Stage):
 
     def compute_with_masters(self) -> None:
         self.engine.optimizer.update_lp_params()
+        self.after_update()
 
     def _piece_of_holder(self, holder: Any) -> Piece:
         mapping = holder._hp_mapping
@@ -288,9 +294,11 @@ class Partitioned(Stage):
             if not self._is_resident(block):
                 module.add_block(block, flats)
         super().start(make_engine)
-        module.gather_on_access((one for one in self.root.modules() if not self._is_resident(one)), self.flat_of)
+        partitioned = (one for one in self.root.modules() if not self._is_resident(one))
+        module.gather_on_access(partitioned, self.flat_of, gather_stream(self.engine))
         self._resident_holders = Resident(module.whole)
         del module.whole
+        self._note_where_bound()
 
     def use_trace(self, key: Hashable) -> None:
         """DeepSpeed prefetches by one recorded order, and after any other needs two passes to record it anew."""
@@ -317,9 +325,12 @@ class Partitioned(Stage):
         for index in range(len(self.masters())):
             self.engine.optimizer._reassign_or_swap_out_partitioned_parameters(index)
         self.after_update()
+        if "offload_param" in self._config["zero_optimization"]:
+            get_accelerator().synchronize()  # The host may change the partitions again while they are being uploaded.
 
     def after_update(self) -> None:
         self._resident_holders.gather()
+        super().after_update()
 
     def release(self) -> None:
         self.engine.optimizer.empty_partition_cache()  # The engine's also collects garbage, which takes far longer.

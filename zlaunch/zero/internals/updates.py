@@ -15,8 +15,8 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import partition_parameters, stage3
 
 from zlaunch.compat import patch, patched, wrap
+from zlaunch.zero.internals.gathering import gather_stream
 
-_GATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 _NORM_ROW = 1024  # values whose squares are summed in fp32
 
 
@@ -43,7 +43,7 @@ class Updater:
         self._streams: list[Any] = []
         if is_stage_3 and not get_accelerator().is_synchronized_device():
             reducing = zero.reduce_and_partition_stream
-            self._streams = [reducing, getattr(zero.parameter_offload.get_param_coordinator(), _GATHER_STREAM)]
+            self._streams = [reducing, gather_stream(engine)]
             if is_on_device:
                 patch(reducing, "synchronize", lambda: torch.cuda.current_stream().wait_stream(reducing))
                 for handle in (partition_parameters.NoGatherHandle, partition_parameters.NoGatherCoalescedHandle):
