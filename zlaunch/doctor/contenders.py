@@ -63,7 +63,7 @@ def measure(contender: Contender, spec: dict[str, Any], folder: Path, timeout: f
     command = ["zlaunch", "train"]
     if contender.module:
         command = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-        command += ["-m", contender.module]
+        command += [f"--log-dir={folder}", "-m", contender.module]  # It would leave a folder in TMPDIR otherwise.
     command = [sys.executable, "-m", *command, str(spec_file), *contender.arguments]
 
     started = time.monotonic()
