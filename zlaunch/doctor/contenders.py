@@ -62,7 +62,7 @@ def measure(contender: Contender, spec: dict[str, Any], folder: Path, timeout: f
     device = spec["launch"]["device"]
     command = ["zlaunch", "train"]
     if contender.module:
-        command = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        command = ["zlaunch.doctor.torchrun", f"--nproc-per-node={ranks}"]
         command += [f"--log-dir={folder}", "-m", contender.module]  # It would leave a folder in TMPDIR otherwise.
     command = [sys.executable, "-m", *command, str(spec_file), *contender.arguments]
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from torch.distributed import DistError, TCPStore
+from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
@@ -24,6 +24,7 @@ from zlaunch.launch.environment import rank_environment
 from zlaunch.launch.multinode import LeaderRestarts
 from zlaunch.launch.nodes import POLL_SECONDS, Address, Nodes
 from zlaunch.launch.preload import PYTHON, ForkServer
+from zlaunch.launch.store import open_store
 from zlaunch.progress import Progress
 from zlaunch.run.events import Event, Summary, tailing_events
 from zlaunch.run.folder import RunFolder
@@ -134,7 +135,7 @@ def run_ranks(
     variables = rank_environment(device, ranks, nodes.shared_interface)
     if server:
         server.wait(variables, nodes.timeout or None)
-    store = None if nodes.number else _open_store(nodes.host)
+    store = None if nodes.number else open_store(nodes.host)
     port = nodes.start(store.port if store else 0, progress)
     spec = WorkerSpec(
         role="rank",
@@ -178,13 +179,6 @@ def run_ranks(
             f"The nodes could not meet in torch's store at {Address(nodes.host, port)}: {str(error).splitlines()[0]}\n"
             "It and the ranks use ports that the system picks, so open all ports between the nodes."
         ) from error
-
-
-def _open_store(host: str) -> TCPStore:
-    """Opens torch's store on that address alone, where torch would take every interface. The agent then shares it."""
-    listener = Address(host, 0).listen()
-    port = listener.getsockname()[1]
-    return TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
 
 
 def _watch(run: RunFolder, pids: Mapping[int, int], nodes: Nodes, signals: list[int], progress: Progress) -> None:
