@@ -137,7 +137,8 @@ def test_every_use_equals_the_plain_loop(tmp_path, monkeypatch, llama, data, dev
 @pytest.mark.sweep
 def test_one_gpu_waits_for_the_upload_of_a_weight_that_is_read_outside_its_block(tmp_path, monkeypatch, llama, data):
     """The simulated GPU fails this with a race if it does not."""
-    monkeypatch.setattr("tests.simulated_gpu.plugin.KNOWN_SYNCS", KNOWN_SYNCS | BY_WAY_OF_THE_HOST)
+    uploads = {"zlaunch/zero/internals/gathering.py:_whole"}  # of a weight that was read outside its block
+    monkeypatch.setattr("tests.simulated_gpu.plugin.KNOWN_SYNCS", KNOWN_SYNCS | BY_WAY_OF_THE_HOST | uploads)
     keys = {
         "train": {"max_grad_norm": 0, "precision": "fp32"},
         "zero": {"offload": "all", "deepspeed": {}},
