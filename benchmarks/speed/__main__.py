@@ -102,7 +102,10 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
         data = {"path": str(scratch / "images"), "resolution": SIDE}
         return spec | {"task": "diffusion", "model": str(scratch / "pipeline"), "data": data}
     with given.data.open(encoding="utf-8-sig") as lines:
-        (scratch / "rows.jsonl").write_text("".join(itertools.islice(filter(str.strip, lines), rows)))
+        taken = list(itertools.islice(filter(str.strip, lines), rows))
+    if len(taken) < rows:
+        raise SystemExit(f"{given.steps} steps need {rows} rows, and {given.data} has {len(taken)}.")
+    (scratch / "rows.jsonl").write_text("".join(taken))
     data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512, "template": False}
     model = str(Path(given.model).resolve()) if Path(given.model).exists() else given.model
     return spec | {"task": "sft", "model": model, "data": data}
