@@ -32,6 +32,7 @@ KNOWN_SYNCS = {
     # torch's grouped product reads the experts' bounds on the host, where it has no kernel for the GPU.
     "transformers/integrations/moe.py:_grouped_mm",
     "autograd:GroupedMmBackward0",
+    "zlaunch/models/tiling.py:add_gradients_of",  # the same backward pass, for a tile
     # So does transformers' own loop over the experts, on a GPU from before Ampere.
     "transformers/integrations/moe.py:_grouped_mm_fallback",
     "transformers/integrations/moe.py:_grouped_mm_fallback_bwd",
