@@ -53,6 +53,9 @@ def activations(
 
     def both_passes(is_tiled: bool) -> Activations:
         body = traced(longest, is_tiled)
+        if not trial and any(map(trains, head := linear_head(model))):
+            # The trace trains one token. The loss copies each one's hidden state, and sums its gradient in fp32.
+            body = replace(body, kept=body.kept + head[0].in_features * (2 * dtype.itemsize + FP32))
         if not model.supports_gradient_checkpointing:
             body = replace(body, checkpointed=None)
         if not longest_validation:
