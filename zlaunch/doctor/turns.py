@@ -42,6 +42,8 @@ def taking_turns(job: Job, rank: int) -> Iterator[Turns]:
     if job.device == "cpu":  # Both can then share these imports. On a GPU they may start CUDA, which no fork survives.
         with freezing_gc():
             importlib.import_module("zlaunch.doctor.stock")
+        # Waking OpenMP's threads for tiny kernels would be timed too, and a GPU's host has none to wake.
+        importlib.import_module("torch").set_num_threads(1)
     ours, theirs = multiprocessing.Pipe()
     plain = multiprocessing.get_context("fork").Process(target=_serve, args=(job, rank, theirs, os.getpid()))
     plain.start()
