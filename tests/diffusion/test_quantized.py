@@ -162,4 +162,7 @@ def test_a_plan_offers_the_change_that_costs_the_least(tmp_path):
     large_samples = "model.quantize=fp8", "eval.prompts=fox", "eval.size=2048x2048"
     assert ["eval.size=1536x1536"] in remedies("1x24GB", *large_samples)
     assert ["data.cache=true"] in remedies("1x21GB", "model.quantize=fp8", "data.cache=false")
-    assert ["data.resolution=[512,768]"] in remedies("1x12GB", "model.quantize=nf4")
+    overrides = ["data.resolution=[512,1024]", "train.batch_size=1", "model.quantize=nf4"]
+    assert Planner(spec, overrides, "1x12GB").forecast().memory.fits  # by the keys for long rows
+    without_those = "model.quantize=nf4", "train.tiled_mlp=false", "zero.offload_activations=false"
+    assert remedies("1x12GB", *without_those) == [["zero.offload_activations=auto"]]  # It keeps the result.
