@@ -2,10 +2,10 @@
 
 import sys
 
-from torch.distributed import run
+from torch.distributed.run import main
 
 from zlaunch.launch.store import open_store
 
 if __name__ == "__main__":
     store = open_store("127.0.0.1")
-    run.main([f"--master-addr={store.host}", f"--master-port={store.port}", *sys.argv[1:]])
+    main([f"--master-addr={store.host}", f"--master-port={store.port}", *sys.argv[1:]])
