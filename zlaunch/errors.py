@@ -42,6 +42,7 @@ class Activity(StrEnum):
 
     LOADING = "loading the weights"
     PRECOMPUTE = "filling the caches before step 1"
+    ROLLOUT = "making a step's rollout"
     TRAINING = "training on a micro-batch"
     UPDATE = "updating or saving the weights"
     EVALUATION = "evaluating"

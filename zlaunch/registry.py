@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 Column = Literal[
     "text", "prompt", "completion", "messages", "tools", "instruction", "input", "output", "system", "history",
     "conversations", "image", "images", "chosen", "rejected", "rejected_response", "reasoning", "chat_template_kwargs",
-    "label", "text_pair", "video", "ignore",
+    "label", "text_pair", "score", "margin", "video", "ignore",
 ]  # fmt: skip
 COLUMNS = frozenset(get_args(Column)) - {"video"}  # Only diffusion reads clips.
-_OF_CLASSIFIERS = {"label", "text_pair"}
+_OF_CLASSIFIERS = {"label", "text_pair", "score", "margin"}
 EVERY_LINEAR_LAYER = "all-linear"
 
 
@@ -79,6 +79,7 @@ class TaskRow:
     unit: str = "tokens"  # what a step's loss is the mean over, as metrics.jsonl names it
     sequences: int = 1  # in one example
     classifies: bool = False  # whether its model gives each text a label, in place of writing tokens
+    section: str = ""  # of the spec, which it needs, and no other task takes
     extra_keys: Set[str] = frozenset()  # the spec keys that it takes beyond its modality's
     refused_keys: Set[str] = frozenset()  # those of its modality that it does not take
     train_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -105,12 +106,44 @@ TASKS = {
         LANGUAGE,
         unit="pairs",
         sequences=2,
-        extra_keys={"train.beta", "train.reference"},
+        extra_keys={"train.beta", "train.reference", "train.loss", "train.margin"},
         train_defaults={"beta": 0.1},
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,
         columns=COLUMNS - {"image", "images", "text", "completion", "output", *_OF_CLASSIFIERS},
         columns_advice="It takes chosen and rejected texts.",
+    ),
+    "kto": TaskRow(
+        "zlaunch.tasks.language.kto:Kto",
+        LANGUAGE,
+        unit="examples",
+        extra_keys={"train.beta", "train.reference", "train.desirable_weight", "train.undesirable_weight"},
+        train_defaults={"beta": 0.1},
+        lora_learning_rate=1e-5,
+        full_learning_rate=1e-6,
+    ),
+    "reward": TaskRow(
+        "zlaunch.tasks.language.reward:Reward",
+        LANGUAGE,
+        unit="examples",
+        sequences=2,
+        classifies=True,
+        extra_keys={"train.center_rewards"},
+    ),
+    "distill": TaskRow(
+        "zlaunch.tasks.language.distill:Distill",
+        LANGUAGE,
+        section="distill",
+        extra_keys={"data.train_on"},
+    ),
+    "grpo": TaskRow(
+        "zlaunch.tasks.language.grpo:Grpo",
+        LANGUAGE,
+        section="grpo",
+        extra_keys={"train.reference"},
+        refused_keys={"train.batch_tokens"},
+        lora_learning_rate=1e-5,
+        full_learning_rate=1e-6,
     ),
     "classify": TaskRow(
         "zlaunch.tasks.language.classify:Classify",
@@ -127,7 +160,7 @@ TASKS = {
             "lora.train_tokens",
             "eval.max_new_tokens",
         },
-        columns={"text", "prompt", "completion", "ignore", *_OF_CLASSIFIERS},
+        columns={"text", "prompt", "completion", "ignore", "label", "text_pair"},
         columns_advice="Map your columns to text and label.",
     ),
     "diffusion": TaskRow(

@@ -45,6 +45,7 @@ class Examples:
     targets: RowIndices  # how many terms it adds to the mean loss
     shapes: RowIndices | None = None  # A micro-batch holds rows of one shape. None lets any rows go together.
     companions: int = 0  # This many last rows, such as class images, are in no epoch. One goes with each row of a step.
+    copies: int = 1  # A rollout makes this many examples of each row. The row stands for the heaviest that they can be.
 
     def __len__(self) -> int:
         return len(self.sizes) - self.companions
@@ -71,6 +72,7 @@ class Examples:
         self, rows: RowIndices, ranks: int, most_rows: int, most_tokens: int | None
     ) -> list[list[MicroBatch]]:
         """Each rank's micro-batches. `most_tokens` is for packed rows, and None for padded ones."""
+        rows = np.repeat(rows, self.copies)
         if most_tokens:
             return balance_by_tokens(rows, self.sizes, ranks, most_rows, most_tokens)
         if self.shapes is None:
@@ -245,7 +247,7 @@ class HeaviestSearch:
         width = len(kept[0][1])
         horizon = min(MOST_STEPS, min(MOST_ROWS, MOST_EPOCHS * len(self.examples.sizes)) // width)
         schedule = itertools.islice(schedule, horizon)
-        most_steps = max(1, rows_in_all // width)
+        most_steps = max(1, rows_in_all // (width * self.examples.copies))
         while more := list(itertools.islice(schedule, max(1, ROWS_AT_ONCE // width))):
             kept += more
             if len(kept) > most_steps:

@@ -1,7 +1,7 @@
 """Measures a loaded task on its held-out examples."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +9,13 @@ from statistics import fmean
 
 import numpy as np
 
-from zlaunch.api import Answer, Batch, Runner
+from zlaunch.api import Answer, Batch
 from zlaunch.data.batches import Examples, validation_batches
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Task
 from zlaunch.tasks.custom.task import WrappedCustomTask
-from zlaunch.tasks.language.loss import AUX_LOSS
+from zlaunch.tasks.rollouts import RolloutRunner, pooled
 
 MOST_TOKENS = 2048  # of a batch with its padding, unless one row has more
 COMMON = ("loss", "token_accuracy", "exact_match")  # Each is None for a task that it means nothing to.
@@ -27,13 +27,13 @@ class Evaluation:
     answers: list[Answer] = field(default_factory=list)
 
 
-def evaluate(task: Task, ranks: int, runner: Runner, progress: Progress, name: str) -> Evaluation:
+def evaluate(task: Task, ranks: int, runner: RolloutRunner, progress: Progress, name: str) -> Evaluation:
     """`ranks` are those that the task trains on."""
     assert task.validation
     evaluation = Evaluation()
     task.precompute(runner, Progress())
     progress.stage(f"Measuring {name}")
-    evaluation.measures |= _means(task, task.validation, ranks, runner, progress)
+    evaluation.measures |= _means(task, ranks, runner, progress)
     progress.stage(f"Answering with {name}")
     if isinstance(task, WrappedCustomTask):
         own = task.own_measures(runner)
@@ -48,22 +48,33 @@ def evaluate(task: Task, ranks: int, runner: Runner, progress: Progress, name: s
     return evaluation
 
 
-def _means(task: Task, examples: Examples, ranks: int, runner: Runner, progress: Progress) -> dict[str, float]:
+def _means(task: Task, ranks: int, runner: RolloutRunner, progress: Progress) -> dict[str, float]:
     """The loss and the task's `measures`, as the loop averages them, and the share of tokens that it predicts."""
-    sums = dict.fromkeys(("loss", *task.measures), 0.0)
-    sums.pop(AUX_LOSS, None)  # It is taken only with gradients.
+    sums: dict[str, float] = defaultdict(float)
     tokens: Counter[bool] = Counter()
+    targets = 0.0
+    of_rollouts = []
     done = 0
-    for rows in _as_in_training(examples, task.spec, ranks) if task.spec.is_custom else _of_few_tokens(examples):
-        batch = Batch(examples.load(rows, 0), rows, 0)
-        sums["loss"] += float(runner.run(partial(task.total_loss, batch, runner.device)))
-        for measure, total in batch.measured.items():
-            sums[measure] += float(total)
-        if (correct := runner.run(partial(task.correct_tokens, batch, runner.device))) is not None:
-            tokens.update(correct.tolist())
-        done += len(rows)
-        progress.advance(done, len(examples), "rows")
-    means = {measure: total / int(examples.targets.sum()) for measure, total in sums.items()}
+    total_rows = len(task.validation or ())
+    for rollout in task.validation_rollouts(runner):
+        examples = rollout.examples
+        sums["loss"] += rollout.loss
+        targets += rollout.targets
+        of_rollouts.append(rollout.measures)
+        for rows in _as_in_training(examples, task.spec, ranks) if task.spec.is_custom else _of_few_tokens(examples):
+            batch = Batch(examples.load(rows, 0), rows, 0)
+            sums["loss"] += float(runner.run(partial(task.total_loss, batch, runner.device)))
+            for measure, total in batch.measured.items():
+                sums[measure] += float(total)
+            if (correct := runner.run(partial(task.correct_tokens, batch, runner.device))) is not None:
+                tokens.update(correct.tolist())
+            if not task.has_rollouts:
+                done += len(rows)
+                progress.advance(done, total_rows, "rows")
+        if task.has_rollouts:
+            done = min(total_rows, done + task.spec.train.batch_size)
+            progress.advance(done, total_rows, "rows")
+    means = {measure: total / targets if targets else math.nan for measure, total in sums.items()} | pooled(of_rollouts)
     return means | ({"token_accuracy": tokens[True] / tokens.total()} if tokens else {})
 
 

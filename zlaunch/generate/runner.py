@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from zlaunch.api import Value
 from zlaunch.progress import Progress
+from zlaunch.tensors.reader import TensorStream
 
 
 @dataclass
@@ -15,10 +17,25 @@ class LocalRunner:
     """Runs work without gradients. The models must be in eval mode."""
 
     device: torch.device
+    rank: int = 0
+    ranks: int = 1
 
     def run(self, work: Callable[[], Value]) -> Value:
         with torch.no_grad():
             return work()
+
+    def run_gathered(self, model: nn.Module, work: Callable[[bool], Value]) -> Value:
+        return self.run(lambda: work(True))
+
+    def agree(self, number: int) -> int:
+        return number
+
+    def gather(self, value: Value) -> list[Value]:
+        return [value]
+
+    def trained_weights(self) -> TensorStream:
+        """Nothing trains here."""
+        return iter(())
 
     def map(
         self,

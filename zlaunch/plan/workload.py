@@ -108,7 +108,7 @@ class Workload:
     activations: Activations
     timetable: Timetable
     examples: int
-    rows_per_example: int  # 2 where each has a companion, as a DreamBooth image has its class image
+    rows_per_example: int  # 2 where each has a companion, as a DreamBooth image has its class image, or its copies
     lengths: RowIndices  # the tokens of each row, longest first
     trained_share: float  # of a row's tokens, at most
     longest_validation: int
@@ -136,8 +136,8 @@ class Workload:
             activations=task.activations,
             timetable=timetable,
             examples=len(examples),
-            rows_per_example=2 if examples.companions else 1,
-            lengths=np.sort(examples.sizes)[::-1],
+            rows_per_example=2 if examples.companions else examples.copies,
+            lengths=np.sort(examples.sizes)[::-1].repeat(examples.copies),
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
             longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
             validation_rows=len(task.validation or ()),
@@ -206,7 +206,8 @@ class Workload:
 
 def _fullest_steps(spec: Spec, examples: Examples, timetable: Timetable) -> tuple[RowIndices, ...]:
     search = HeaviestSearch(examples, spec.data_ranks, timetable.examples_per_step, None)
-    return tuple(examples.sizes[rows] for _, rows in search.fullest(timetable.rows(), ROWS_BALANCED))
+    fullest = search.fullest(timetable.rows(), ROWS_BALANCED)
+    return tuple(examples.sizes[rows].repeat(examples.copies) for _, rows in fullest)
 
 
 def _count(tensors: Iterable[torch.Tensor]) -> int:

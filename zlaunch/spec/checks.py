@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from zlaunch.registry import EVERY_LINEAR_LAYER
+from zlaunch.registry import EVERY_LINEAR_LAYER, TASKS
 from zlaunch.spec import paths
 from zlaunch.spec.adapter_checks import adapter_problems
 from zlaunch.spec.chat_templates import CHAT_TEMPLATES
@@ -118,6 +118,11 @@ def _built_in(spec: Spec) -> Problems:
 
 
 def _other_tasks_keys(spec: Spec) -> Problems:
+    for task, row in TASKS.items():
+        if row.section and task != spec.task and getattr(spec, row.section):
+            yield (row.section,), f"`{row.section}` has no meaning for `task: {spec.task}`. Remove it."
+    if (own := spec.task_row.section) and not getattr(spec, own):
+        yield ("task",), f"`task: {spec.task}` needs a `{own}` section. `zlaunch init --task {spec.task}` writes one."
     for name, keys in spec.other_tasks_keys.items():
         section = getattr(spec, name)
         for key in sorted(keys & section.model_fields_set) if section else ():

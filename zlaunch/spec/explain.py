@@ -10,12 +10,13 @@ from pydantic import ValidationError
 
 from zlaunch.registry import TASKS
 from zlaunch.spec.document import BLANK, Key, dotted
-from zlaunch.spec.schema import DatasetSpec, PromptSpec, Section, Spec
+from zlaunch.spec.schema import DatasetSpec, PromptSpec, RewardSpec, Section, Spec
 
 Schema = dict[str, Any]
 
 # The lists whose entries are a text, or a section with settings of its own.
 ENTRY_LISTS: dict[Key, type[Section]] = {
+    ("grpo", "rewards"): RewardSpec,
     ("data", "path"): DatasetSpec,
     ("data", "eval"): DatasetSpec,
     ("eval", "prompts"): PromptSpec,

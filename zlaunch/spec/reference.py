@@ -55,7 +55,7 @@ def _walk(
         key = prefix + name
         kinds = (field.annotation, *get_args(field.annotation))
         inner = next((kind for kind in kinds if kind in Section.__subclasses__()), None)
-        key_tasks = tuple(task for task, row in TASKS.items() if key in row.keys) or tasks
+        key_tasks = tuple(task for task, row in TASKS.items() if key in {*row.keys, row.section}) or tasks
         meaning, _, default = docstrings[section.__name__, name].partition(" Default: ")
         meaning = meaning.replace("{optimizers}", _OPTIMIZERS)
         yield key, Described(meaning, default.removesuffix(".") or _plain(field.default), key_tasks, bool(inner))

@@ -448,6 +448,16 @@ class TrainSpec(Section):
     whose first frame is given, and left out of the loss. Default: 0, or 1 if its pipeline is an image-to-video one."""
     beta: Positive | None = None
     """A higher one keeps the model nearer to its reference. Default: 0.1."""
+    loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
+    """The loss of a pair: `sigmoid`, `ipo`, `orpo` or `simpo`."""
+    margin: Amount | None = None
+    """SimPO's target margin, gamma. Default: 0.5."""
+    desirable_weight: Amount = 1.0
+    """The weight of the good answers' loss."""
+    undesirable_weight: Amount = 1.0
+    """The weight of the bad answers' loss."""
+    center_rewards: Amount = 0.0
+    """The weight of a term that keeps the mean reward near 0. 0.01 is usual."""
     reference: Literal["base", "init"] | None = None
     """The reference of a LoRA: the `base` model, or that with the adapter of `lora.init`. Default: `init` if there is
     one."""
@@ -455,6 +465,61 @@ class TrainSpec(Section):
     @property
     def optimizer_row(self) -> OptimizerRow:
         return OPTIMIZERS[self.optimizer]
+
+
+class RewardSpec(Section):
+    """An entry of `grpo.rewards` that has settings of its own."""
+
+    function: Text | None = None
+    """A built-in reward, `mine.py:correct` or `package.module:function`."""
+    model: Place | None = None
+    """In place of `function`: a reward model's hub id or folder."""
+    weight: float = 1.0
+    """Its weight in the sum of the rewards."""
+    name: Text | None = None
+    """What metrics.jsonl calls it. Default: the function's or the model's name."""
+    options: dict[str, Any] = {}
+    """The settings of a built-in reward, or the arguments of a function that returns one."""
+
+
+class GrpoSpec(Section):
+    rewards: Annotated[list[Text | RewardSpec], BeforeValidator(_listed), Field(min_length=1, max_length=32)]
+    """What scores a completion."""
+    generations: Annotated[int, Field(ge=2, le=1024)] = 8
+    """Completions for each prompt."""
+    max_new_tokens: Count = 256
+    """The longest completion."""
+    temperature: Positive = 1.0
+    """The temperature of sampling, and of the policy that is trained."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens whose probabilities add up to this."""
+    top_k: Size = 0
+    """Sample from this many of the likeliest tokens. 0 is all of them."""
+    min_p: Fraction = 0.0
+    """Sample from the tokens that have at least this share of the likeliest one's probability."""
+    loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """`dapo` averages over a step's tokens, `grpo` over each completion's first, and `dr_grpo` divides by a constant."""
+    beta: Amount = 0.0
+    """The weight of the KL term, which keeps the model near its reference. At 0, there is no reference."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Advantages are divided by the standard deviation of the `group`, of the `batch`, or by `none`."""
+    mask_truncated: bool = False
+    """Leave completions that `grpo.max_new_tokens` cut off out of the loss."""
+    reward_timeout: Positive = 300.0
+    """Seconds that a reward function may take for one group."""
+
+
+class DistillSpec(Section):
+    teacher: Place
+    """The teacher's hub id or folder. It must have the student's tokens."""
+    revision: Text | None = None
+    """A branch, tag or commit of the teacher. Default: main."""
+    quantize: Quantization | None = None
+    """`nf4` keeps the teacher in 4 bits, and `int8` or `fp8` in 8."""
+    kl: Literal["forward", "reverse"] = "forward"
+    """`forward` covers all that the teacher might say, and `reverse` keeps to what it finds likely."""
+    temperature: Positive = 1.0
+    """Softens both models' distributions."""
 
 
 class ZeroOptimizationSpec(Section):
@@ -651,6 +716,10 @@ class Spec(Section):
     """Train a LoRA. Leave `lora` out for a full fine-tune. `lora: {}` takes every default."""
     train: TrainSpec = TrainSpec()
     """What trains, for how long, and how."""
+    grpo: GrpoSpec | None = None
+    """For `task: grpo`: how completions are sampled, scored and trained on."""
+    distill: DistillSpec | None = None
+    """For `task: distill`: the teacher, and how it is followed."""
     zero: ZeroSpec = ZeroSpec()
     """How DeepSpeed spreads the job over the GPUs."""
     launch: LaunchSpec = LaunchSpec()

@@ -2,15 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 import torch
 
 from zlaunch.api import Answer, Batch, Runner, Sample
-from zlaunch.data.batches import Examples, RowIndices
+from zlaunch.data.batches import Examples, RowIndices, batches
 from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component, trains
 from zlaunch.models.offload import offload_activations
@@ -20,6 +21,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.video import Video
 from zlaunch.spec import Spec
+from zlaunch.tasks.rollouts import Rollout, RolloutRunner
 from zlaunch.tasks.sequence_parallel import ALONE
 from zlaunch.tensors.reader import TensorStream
 
@@ -54,6 +56,7 @@ class Activations:
     encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`
     sampling: int = 0  # the peak of `Task.sample`
+    rollout: int = 0  # the peak of `Task.rollout` on a rank, such as its KV cache
     loaded_row: int = 0  # the RAM of the pixels that a row brings to its step
     loaded_for_encoding: int = 0  # the RAM of those that `Task.encode` encodes at once
     guessed: str = ""  # why the model could not be traced, if so
@@ -201,6 +204,7 @@ class Task(ABC):
     sequence_group = ALONE  # The loop sets it. Its ranks share each batch, and each has all of `loss`.
     measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
     checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
+    has_rollouts = False  # whether a step needs `rollout`. Its examples then can't be loaded ahead.
     allows_dry_run = True  # whether the heaviest micro-batches may be tried on a GPU before step 1
     answers_in_training = True  # False where `answers` might fail, which must not end a run
 
@@ -220,6 +224,22 @@ class Task(ABC):
             tile(tiled_layers(self.components.values()))
         if self.spec.zero.offload_activations is True and device.type == "cuda":
             offload_activations(component.module for component in self.components.values())
+
+    def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
+        """Turns a step's rows into what it trains on. Every rank calls it, between steps, on the main thread.
+
+        `examples` are the task's own, or at step 0 its `validation`.
+        """
+        raise NotImplementedError
+
+    def validation_rollouts(self, runner: RolloutRunner) -> Iterator[Rollout]:
+        """The validation examples, in parts that do not depend on the ranks."""
+        assert self.validation
+        if not self.has_rollouts:
+            yield Rollout.of(self.validation)
+            return
+        for rows in batches(np.arange(len(self.validation)), self.spec.train.batch_size):
+            yield self.rollout(self.validation, rows, 0, runner)
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from zlaunch.api import Batch
@@ -24,6 +25,7 @@ from zlaunch.spec.schema import epochs_in
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Task
 from zlaunch.tasks.compilation import compile_blocks
+from zlaunch.tasks.rollouts import pooled
 from zlaunch.tensors.checkpoint import Best, Checkpoint, Damaged, Position, RunRecord
 from zlaunch.training.answers import held_out_answers
 from zlaunch.training.base import Training, take_step
@@ -61,14 +63,17 @@ def _eval_loss(line: dict[str, Any]) -> float:
     return math.nan if line["eval_loss"] is None else line["eval_loss"]
 
 
-class _Work(NamedTuple):
-    """The rows of a step or a validation batch, with this rank's share of them loaded."""
+class _Share(NamedTuple):
+    """This rank's part of a step or a validation batch, loaded."""
 
-    step: int
-    rows: RowIndices
-    targets: int
     losses: Losses  # Those of all ranks add up to the mean loss.
     measured: dict[str, Any]  # So does each of the task's measures, once `losses` have been called.
+
+
+class _Work(NamedTuple):
+    step: int
+    share: _Share
+    facts: dict[str, Any]  # what metrics.jsonl says of the step, and is known before its passes
 
 
 class Loop(Training):
@@ -105,7 +110,7 @@ class Loop(Training):
             self._follow_validation_loss(line)
             self._check_best_can_be_exported()
             started = Moment(self.engine.device)
-            for work in () if self._is_out_of_patience(line) else self._prefetched_steps():
+            for work in () if self._is_out_of_patience(line) else self._coming_steps():
                 self._step(work, started)
                 self._save_if_due()  # first, since evaluation may be what runs out of memory
                 if self._is_evaluated(work.step):
@@ -222,31 +227,40 @@ class Loop(Training):
         """Leaves the step in flight. The position has its metrics once the engine has settled it."""
         task = self._task
         step = work.step
-        facts = task.step_labels(step) | {task.unit: work.targets, "rows": len(work.rows)} | task.step_counts(work.rows)
 
         def measures() -> dict[str, Any]:
-            return {name: work.measured.get(name, 0.0) for name in task.step_measures(step)}
+            return {name: work.share.measured.get(name, 0.0) for name in task.step_measures(step)}
 
         def report(metrics: dict[str, Any]) -> None:
-            self.advance(metrics | facts)
+            self.advance(metrics | task.step_labels(step) | work.facts)
             if not self._is_evaluated(step):
                 self._records.metrics(self.position.metrics)
 
-        take_step(
-            self.engine, self._spec.train, self._steps, step, work.losses, started, report, task.idle(step), measures
-        )
+        losses = work.share.losses
+        take_step(self.engine, self._spec.train, self._steps, step, losses, started, report, task.idle(step), measures)
         self.position.step = step
 
-    def _prefetched_steps(self) -> Iterator[_Work]:
+    def _coming_steps(self) -> Iterator[_Work]:
+        schedule = self._timetable.rows(self.position.step)
         with self.checkpoints.saving_on_error(self.position):
-            yield from prefetch(self._load_step, self._timetable.rows(self.position.step))
+            yield from map(self._roll_out, schedule) if self._task.has_rollouts else prefetch(self._load_step, schedule)
 
     def _load_step(self, numbered: tuple[int, RowIndices]) -> _Work:
         step, rows = numbered
-        examples = self._task.examples
-        return self._load(examples, rows, int(examples.targets[rows].sum()), step)
+        task = self._task
+        targets = int(task.examples.targets[rows].sum())
+        facts = {task.unit: targets, "rows": len(rows)} | task.step_counts(rows)
+        return _Work(step, self._load(task.examples, rows, targets, step), facts)
 
-    def _load(self, examples: Examples, rows: RowIndices, targets: int, step: int) -> _Work:
+    @during(Activity.ROLLOUT)
+    def _roll_out(self, numbered: tuple[int, RowIndices]) -> _Work:
+        step, rows = numbered
+        self.engine.settle()  # A rollout is long, and the last step's line should not wait for it.
+        rollout = self._task.rollout(self._task.examples, rows, step, self.engine)
+        share = self._load(rollout.examples, np.arange(len(rollout.examples)), rollout.targets, step)
+        return _Work(step, share, {"rows": len(rows), **rollout.counts, **pooled([rollout.measures])})
+
+    def _load(self, examples: Examples, rows: RowIndices, targets: float, step: int) -> _Share:
         data_rank, data_ranks, group = self._mesh
         measured: dict[str, Any] = {}
 
@@ -264,7 +278,7 @@ class Loop(Training):
             partial(weighted_loss, Batch(examples.load(part, step), part, step), counts)
             for part, counts in by_rank[data_rank]
         ]
-        return _Work(step, rows, targets, losses, measured)
+        return _Share(losses, measured)
 
     def _due(self, step: int) -> tuple[bool, bool]:
         """Whether the validation loss is taken after this step, and whether samples are."""
@@ -295,7 +309,7 @@ class Loop(Training):
         """The validation loss and measures, by their keys in metrics.jsonl."""
         if not self._task.validation:
             return {}
-        return {"eval_loss": self._validation_loss(step, self._task.validation)} | self._eval_measures
+        return {"eval_loss": self._validation_loss(step)} | self._eval_measures
 
     def _sample(self, step: int) -> None:
         if not (prompts := self._spec.eval.texts):
@@ -308,20 +322,26 @@ class Loop(Training):
                 self._records.sample(step, number, prompts[number], sample)
 
     @during(Activity.EVALUATION)
-    def _validation_loss(self, step: int, validation: Examples) -> float:
+    def _validation_loss(self, step: int) -> float:
         self._records.emit("pause", text="Evaluating")
-        load = partial(self._load, validation, targets=int(validation.targets.sum()), step=0)
-        share = 0.0
+        batch_size = self._micro_batch_size * self._mesh.data_ranks
+        own = known = targets = 0.0
         measured: dict[str, float] = defaultdict(float)
-        for work in prefetch(load, validation_batches(validation, self._micro_batch_size * self._mesh.data_ranks)):
-            for part in work.losses:
-                share += float(self.engine.run(part))
-            for name, value in work.measured.items():
-                measured[name] += float(value)
-        loss = self.engine.sum(share)
+        of_rollouts = []
+        for rollout in self._task.validation_rollouts(self.engine):
+            load = partial(self._load, rollout.examples, targets=1, step=0)
+            for share in prefetch(load, validation_batches(rollout.examples, batch_size)):
+                for part in share.losses:
+                    own += float(self.engine.run(part))
+                for name, value in share.measured.items():
+                    measured[name] += float(value)
+            known, targets = known + rollout.loss, targets + rollout.targets
+            of_rollouts.append(rollout.measures)
+        loss = (self.engine.sum(own) + known) / targets if targets else math.nan
         # A task may take a measure only in training, and a rank may have had no row of its own.
         names = [name for name in self._task.measures if self.engine.agree(name in measured)]
-        self._eval_measures = with_null_for_nan({f"eval_{name}": self.engine.sum(measured[name]) for name in names})
+        means = pooled(of_rollouts) | {name: self.engine.sum(measured[name]) / targets for name in names}
+        self._eval_measures = with_null_for_nan({f"eval_{name}": mean for name, mean in means.items()})
         self._records.emit("evaluation", step=step, eval_loss=loss, **self._eval_measures)
         return loss
 

@@ -229,6 +229,10 @@ class Engine(Collectives):
             self._is_in_a_call = False
         return results[0]
 
+    def run_gathered(self, model: torch.nn.Module, work: Callable[[bool], Value]) -> Value:
+        """`run`. `work` is told whether the model is whole, so that each rank may call it as often as it likes."""
+        return self.run(partial(work, self._stage.resident.issuperset(model.parameters())))
+
     def map(
         self,
         work: Callable[[Any], Value],

@@ -91,6 +91,8 @@ class TokenCache:
         parts = [digest.hexdigest() for digest in digests.values()]
         if self.has_images:
             parts += self.table.data.column("image_digests").take(rows).to_pylist()
+        if (values := self.table.data.column("values")).null_count < len(values):
+            parts.append(digest_of(values.take(rows).to_pylist()))
         return digest_of(parts)
 
     @property
@@ -216,9 +218,11 @@ def tokenize(
 
 
 def _format_key(row_format: RowFormat) -> str:
-    """Every field of a row format, and its parser's code. A task may define either in its own file."""
-    parse = row_format.parse
-    fields = vars(row_format) | {"parse": [parse.__qualname__, code_digest(parse.__module__)]}
+    """Every field of a row format, and its functions' code. A task may define either in its own file."""
+    functions = {name: one for name, one in vars(row_format).items() if callable(one)}
+    fields = vars(row_format) | {
+        name: [one.__qualname__, code_digest(one.__module__)] for name, one in functions.items()
+    }
     return json.dumps(fields, default=sorted)  # Its sets have no fixed order.
 
 

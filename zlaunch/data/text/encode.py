@@ -33,7 +33,8 @@ FEATURES = Features(
     prompt_lengths=List(Value("int32")),  # of each sequence: the tokens before its last answer; 0 for plain text
     split=Value("int32"),  # of a pair: where the rejected side begins
     label=Value("string"),  # of a classifier's row
-    token_types=List(Value("int8")),  # likewise: which of its two texts each token is from
+    values=Value("large_string"),  # those of `RowFormat.values`, as JSON
+    token_types=List(Value("int8")),  # of a classifier's row: which of its two texts each token is from
     text=Value("large_string"),
     images=List(Value("string")),
     image_digests=List(Value("string")),
@@ -319,6 +320,7 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
     try:
         sides = [encoder(side, as_chat) for side in row_format.parse(row)]
         outcome = _outcome(sides, encoder.data.overflow)
+        values = {"values": json.dumps(row_format.values(row))} if row_format.values and outcome not in DROPPED else {}
     except NoQuestion:
         sides = [EncodedRow()]
         outcome = RowOutcome.NO_QUESTION
@@ -339,7 +341,7 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
         yield _record([]) | common | about_row
     elif row_format.is_one_target:
         split = sum(len(sequence.tokens) for sequence in sides[0].sequences)
-        yield _record(sequences) | {"split": split, "targets": 1} | sides[0].fields | common | about_row
+        yield _record(sequences) | {"split": split, "targets": 1} | sides[0].fields | values | common | about_row
     else:
         for number, sequence in enumerate(sequences):
             yield _record([sequence]) | common | (_NOT_FIRST | {"follows": sides[0].is_chat} if number else about_row)

@@ -160,6 +160,7 @@ class RowFormat:
     has_completion: bool = True
     imitates: bool = True  # whether every answer is taught as a good one, so that rows marked as bad are refused
     is_one_target: bool = False  # whether a row is one record and one term of the loss, rather than each token a term
+    values: Callable[[Row], Row] | None = None  # further JSON values of such a row that its task reads, such as a score
 
     def layout_of(self, names: Iterable[str]) -> str | None:
         return next((layout for layout, columns in self.required.items() if columns.issubset(names)), None)
