@@ -40,6 +40,7 @@ class Header(NamedTuple):
     advice: str
     # A custom task interprets its own rows, so numbers stay numbers and a .txt file gives its lines.
     verbatim: bool = False
+    keeps_types: bool = False  # Rewards get a row's cells, so numbers stay numbers and an empty cell is None.
 
 
 def folded(name: str) -> str:

@@ -33,7 +33,7 @@ def json_lines(file: TextFile, wanted: Header) -> LocatedRows:
 
 def json_row(where: str, line: str, wanted: Header) -> Any:
     try:
-        return _as_spelled(_decoder(wanted.verbatim).decode(line))
+        return _as_spelled(_decoder(wanted.verbatim or wanted.keeps_types).decode(line))
     except json.JSONDecodeError as error:
         advice = "Each line must be one whole object; name a JSON list *.json."
         raise UsageError(f"{where}: this is not valid JSON ({error.msg}, column {error.colno}). {advice}") from None
@@ -120,7 +120,7 @@ class _Stream:
     def __init__(self, file: TextFile, wanted: Header) -> None:
         self._path = file.path
         self._chunks = file.chunks()
-        self._decoder = _decoder(wanted.verbatim)
+        self._decoder = _decoder(wanted.verbatim or wanted.keeps_types)
         self._buffer = ""
         self._position = 0
         self._line = 1

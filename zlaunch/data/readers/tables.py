@@ -65,7 +65,7 @@ def table_rows(file: TextFile, wanted: Header) -> LocatedRows:
     # Where `cat` joined a file with no final line break to the next, that one's header ends a row.
     joined_header = BOM + top[layout.line - 1]
     body = (line.removesuffix(joined_header) for line in itertools.chain(top[layout.line :], lines))
-    yield from _named_rows(_records(file, body, layout), layout.names)
+    yield from _named_rows(_records(file, body, layout), layout.names, wanted)
 
 
 def excel_rows(path: Path, wanted: Header, report: OnProgress) -> LocatedRows:
@@ -78,7 +78,7 @@ def excel_rows(path: Path, wanted: Header, report: OnProgress) -> LocatedRows:
             records = iter(_sheet_records(path, sheet))
             if sheet.sheet_state == "visible" and (names := _sheet_header(records, wanted)):
                 has_table = True
-                for count, (where, row) in enumerate(_named_rows(records, names), 1):
+                for count, (where, row) in enumerate(_named_rows(records, names, wanted), 1):
                     if count % 100 == 0:
                         report((index + min(1, count / expected_rows)) / len(sheets))
                     yield where, dict.fromkeys(names, "") | row
@@ -139,7 +139,7 @@ def _no_header(where: str, start: str, wanted: Header) -> UsageError:
     )
 
 
-def _named_rows(records: LocatedCells, names: list[str]) -> LocatedRows:
+def _named_rows(records: LocatedCells, names: list[str], wanted: Header) -> LocatedRows:
     """The rows by column name. A header that comes again begins another file's rows, perhaps in another order."""
     spellings = {folded(name): name for name in names}
     header = sorted(map(folded, names))
@@ -149,7 +149,11 @@ def _named_rows(records: LocatedCells, names: list[str]) -> LocatedRows:
         if len(names) > 1 and folded(cells[0]) in spellings and sorted(map(folded, _trimmed(cells))) == header:
             names = [spellings[folded(cell)] for cell in _trimmed(cells)]
         else:
-            yield where, dict(zip(names, cells, strict=False))
+            yield where, {name: cell or _empty_cell(wanted) for name, cell in zip(names, cells, strict=False)}
+
+
+def _empty_cell(wanted: Header) -> str | None:
+    return None if wanted.keeps_types else ""
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -329,6 +333,7 @@ def arrow_rows(
 ) -> LocatedRows:
     """Every `step`th row, although all are held to the size limit. `before` rows precede these batches."""
     encoded = {column: feature for column, feature in (features or {}).items() if _is_encoded(feature, wanted)}
+    empty = _empty_cell(wanted)
     done = 0
     for batch in batches:
         is_large = batch.nbytes > MAX_ROW_CHARACTERS
@@ -343,7 +348,7 @@ def arrow_rows(
         for index, row in zip(chosen, rows, strict=True):
             # A null cell counts as an empty one, as in a CSV file. Without it the row could take another layout.
             cells = {column: _decoded(cell, encoded.get(column), wanted) for column, cell in row.items()}
-            yield f"{name}, row {before + done + index + 1}", {c: "" if v is None else v for c, v in cells.items()}
+            yield f"{name}, row {before + done + index + 1}", {c: empty if v is None else v for c, v in cells.items()}
         done += len(batch)
 
 
@@ -373,7 +378,7 @@ def _is_encoded(feature: Any, wanted: Header) -> bool:
         return any(_is_encoded(inner, wanted) for inner in feature.values())
     if isinstance(feature, datasets.List | datasets.LargeList):
         return _is_encoded(feature.feature, wanted)
-    if wanted.verbatim:
+    if wanted.verbatim or wanted.keeps_types:
         return getattr(feature, "decode", False) and not isinstance(feature, datasets.Image)
     return isinstance(feature, datasets.ClassLabel) or (isinstance(feature, datasets.Json) and feature.decode)
 
@@ -382,7 +387,7 @@ def _decoded(value: Any, feature: Any, wanted: Header) -> Any:
     if value is None:
         return None
     if feature is not None and not isinstance(feature, dict | datasets.List | datasets.LargeList):
-        if isinstance(feature, datasets.ClassLabel) and not wanted.verbatim:
+        if isinstance(feature, datasets.ClassLabel) and not (wanted.verbatim or wanted.keeps_types):
             return feature.names[value] if 0 <= value < feature.num_classes else None  # -1 is "not labelled"
         if _is_encoded(feature, wanted):
             return _decoded(feature.decode_example(value), None, wanted)

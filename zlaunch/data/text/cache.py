@@ -363,7 +363,8 @@ def _digests(folder: Path) -> dict[str, str]:
 
 def text_header(columns: Columns) -> Header:
     usual = columns.usual_columns
-    return Header(columns.is_header, f"Name them {usual}, or map yours with data.columns, as in {{question: prompt}}.")
+    advice = f"Name them {usual}, or map yours with data.columns, as in {{question: prompt}}."
+    return Header(columns.is_header, advice, keeps_types=columns.row_format.keeps_columns)
 
 
 def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progress: Progress) -> dict[str, int]:
@@ -388,6 +389,7 @@ def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progres
         RowOutcome.TRUNCATED: f"truncated to {length}",
         RowOutcome.TOO_LONG: f"dropped, for being longer than {length}",
         RowOutcome.NO_ANSWER_FITS: f"dropped, with no answer within {length}",
+        RowOutcome.NO_ROOM: f"dropped, since their prompt leaves no room for max_new_tokens within {length}",
         RowOutcome.NO_ANSWER: "dropped, with no answer",
         RowOutcome.NO_QUESTION: "dropped, with no question",
     }
@@ -411,6 +413,9 @@ def _nothing_to_train(
     if len(found[RowOutcome.TOO_LONG]):
         message = f"every row of {names} is longer than {max_length} tokens. Raise it, or set data.overflow: truncate."
         return UsageError(message, "data.max_length")
+    if len(found[RowOutcome.NO_ROOM]):
+        message = f"no prompt of {names} leaves room for its completion within {max_length} tokens."
+        return UsageError(f"{message} Lower max_new_tokens, or raise data.max_length.", "data.max_length")
     if len(found[RowOutcome.NO_ANSWER_FITS]):
         message = f"no row of {names} has any of its answer within the first {max_length} tokens."
         return UsageError(f"{message} Raise data.max_length.", "data.max_length")

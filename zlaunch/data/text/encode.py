@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from zlaunch.cache import file_digest
 from zlaunch.data.text.chat import ChatSequences, TextTokenizer, Tokens, TokenSequence
-from zlaunch.data.text.layouts import UNUSED, Chat, Document, NoQuestion, PromptCompletion, RowFormat
+from zlaunch.data.text.layouts import KEPT, UNUSED, Chat, Document, NoQuestion, PromptCompletion, RowFormat, Unanswered
 from zlaunch.data.text.rows import BadRow, Part, Row, Turn, inlined, without_reasoning
 from zlaunch.data.text.template import QUESTION, ChatTemplate, words_in
 from zlaunch.data.text.vision import Vision
@@ -51,6 +51,7 @@ FEATURES = Features(
     lost=Value("int64"),
     skipped_answers=Value("int32"),
     unused=List(Value("string")),
+    kept=List(Value("string")),  # the names of the columns that `values` has
 )
 _NOT_FIRST = {"first": False, "fate": "", "lost": 0, "skipped_answers": 0, "unused": []}
 
@@ -61,11 +62,18 @@ class RowOutcome(StrEnum):
     TRUNCATED = "truncated"
     TOO_LONG = "too long"
     NO_ANSWER_FITS = "no answer fits"
+    NO_ROOM = "no room"  # for the completion that a prompt is to get
     NO_ANSWER = "no answer"
     NO_QUESTION = "no question"
 
 
-DROPPED = (RowOutcome.TOO_LONG, RowOutcome.NO_ANSWER_FITS, RowOutcome.NO_ANSWER, RowOutcome.NO_QUESTION)
+DROPPED = (
+    RowOutcome.TOO_LONG,
+    RowOutcome.NO_ANSWER_FITS,
+    RowOutcome.NO_ROOM,
+    RowOutcome.NO_ANSWER,
+    RowOutcome.NO_QUESTION,
+)
 
 
 @dataclass
@@ -79,6 +87,7 @@ class EncodedRow:
     lost: int = 0  # the trained tokens that lay past the length
     skipped_answers: int = 0
     is_truncated: bool = False  # whether it lost tokens that are read whole, and not trained
+    lacks_room: bool = False  # whether it is a prompt that leaves too little for its completion
     fields: Row = field(default_factory=dict)  # further values of its record, if it is one target
 
 
@@ -86,6 +95,7 @@ class RowEncoder:
     """Tokenizes rows under the spec's `data` keys. Generation ends at the `stop_tokens`, and at the EOS."""
 
     is_causal = True  # whether an answer continues its prompt's tokens
+    new_tokens = 1  # the room that an unanswered prompt must leave for its completion
 
     def __init__(
         self,
@@ -106,6 +116,8 @@ class RowEncoder:
 
     def __call__(self, row: Document | PromptCompletion | Chat, as_chat: bool = False) -> EncodedRow:
         """Encodes one row. With `as_chat`, a prompt and a completion are turns whatever `data.template` says."""
+        if isinstance(row, Unanswered):
+            return self._unanswered(row)
         if isinstance(row, Document):
             return self._text(row)
         if isinstance(row, Chat):
@@ -181,11 +193,30 @@ class RowEncoder:
             self._add_truncated(piece, encoded)
         return encoded
 
+    def _unanswered(self, row: Unanswered) -> EncodedRow:
+        """The tokens from which a server would generate. None is trained, and none is ever cut off."""
+        is_chat = bool(row.chat) or (self.data.template and self._has_template and not row.is_formatted)
+        if not is_chat:
+            tokens = self._document(self._bare_prompt(row), 0, ends=False).tokens
+        elif not row.chat and self._template().is_rendered(row.prompt):
+            tokens = self._framed(self._rendered_prompt(row))
+        else:
+            chat = row.as_chat().with_system(self.data.system)
+            turns = list(map(self._with_reasoning, chat.turns))
+            tokens = self._framed(self._template(chat).opening(turns, chat.tools))
+        if len(tokens) + self.new_tokens > self._max_length:
+            return EncodedRow(is_chat=is_chat, lacks_room=True)
+        sequence = replace(TokenSequence.untrained(tokens), prompt_length=len(tokens))
+        return EncodedRow([sequence], is_chat, kept=1)
+
+    def _bare_prompt(self, row: PromptCompletion) -> str:
+        system = row.system or ("" if row.is_rendered or row.is_formatted else self.data.system)
+        return f"{system}\n\n{row.prompt}" if system else row.prompt
+
     def _without_template(self, row: PromptCompletion) -> EncodedRow:
         if not row.completion.strip():
             return EncodedRow()
-        system = row.system or ("" if row.is_rendered or row.is_formatted else self.data.system)
-        prompt = f"{system}\n\n{row.prompt}" if system else row.prompt
+        prompt = self._bare_prompt(row)
         text = prompt + self._completion_of(row)
         trains_all = self.data.train_on == "all"
         if (
@@ -242,14 +273,17 @@ class RowEncoder:
         """Encodes a row whose prompt is a server's already, so that only the stop token may be missing."""
         if not row.completion.strip():
             return EncodedRow(is_chat=True)
+        prompt = self._rendered_prompt(row)
+        closing = self._template().closing_token
+        encoded = self._completed(prompt, self._framed(prompt), self._completion_of(row), closing)
+        return self._add_truncated(encoded, EncodedRow(is_chat=True))
+
+    def _rendered_prompt(self, row: PromptCompletion) -> str:
         if row.system:
             raise BadRow("its prompt is rendered already, so its `system` has no place. Put it into the prompt.")
-        template = self._template()
         bos = self._tokenizer.bos_token or ""
-        lacks_bos = template.prompt([QUESTION]).startswith(bos) and not row.prompt.startswith(bos)
-        prompt = bos + row.prompt if lacks_bos else row.prompt
-        encoded = self._completed(prompt, self._framed(prompt), self._completion_of(row), template.closing_token)
-        return self._add_truncated(encoded, EncodedRow(is_chat=True))
+        lacks_bos = self._template().prompt([QUESTION]).startswith(bos) and not row.prompt.startswith(bos)
+        return bos + row.prompt if lacks_bos else row.prompt
 
     def _chat(self, chat: Chat) -> EncodedRow:
         template = self._template(chat)
@@ -335,6 +369,7 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
         "lost": sum(side.lost if is_kept else side.lost + side.kept for side in sides),
         "skipped_answers": sum(side.skipped_answers for side in sides) if is_kept else 0,
         "unused": row.get(UNUSED, []),
+        "kept": list(row.get(KEPT, ())),
     }
     sequences = [sequence for side in sides for sequence in side.sequences]
     if not is_kept:
@@ -375,6 +410,8 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
 
 
 def _outcome(sides: list[EncodedRow], overflow: str) -> RowOutcome:
+    if sides[0].lacks_room:
+        return RowOutcome.NO_ROOM
     if not all(side.kept or side.lost for side in sides):
         return RowOutcome.NO_ANSWER
     if not all(side.kept for side in sides):

@@ -8,6 +8,7 @@ from zlaunch.data.readers.files import folded
 from zlaunch.data.text.layouts import (
     ANSWERS,
     FORMATTED,
+    KEPT,
     NO_VISION,
     QUESTIONS,
     SIDES,
@@ -49,6 +50,9 @@ class EntryColumns(Columns):
             asking = (name for name in row if self._renaming.get(folded(name), folded(name)) in _ASKING)
             row = row | {next(asking, "prompt"): self._entry.prompt}
         selected = self._formatted(row) if self._fields and isinstance(row, dict) else super().select(row)
+        if self.row_format.keeps_columns:
+            left_out = {"prompt", *(name for name, ours in self._renaming.items() if ours == IGNORE)}
+            selected |= {KEPT: {name: cell for name, cell in row.items() if folded(name) not in left_out}, UNUSED: []}
         if not self._entry.replace:
             return selected
         for name in ("messages", "conversations"):
@@ -98,6 +102,8 @@ class EntryColumns(Columns):
 
     def _answers(self, free: dict[str, str], row: Row) -> dict[str, str]:
         """The file's column for the completion, or for each side of a pair."""
+        if self.row_format.keeps_columns:
+            return {name: free[name] for name in ("completion", "output") if name in free}
         if not self.row_format.has_completion:
             if not free.keys() >= set(SIDES):
                 raise BadRow(f"its columns ({some_of(row, 10)}) lack chosen or rejected. Map yours with `columns`.")

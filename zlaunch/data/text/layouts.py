@@ -37,6 +37,7 @@ NO_PROMPT = "it has no prompt, and its two sides do not begin alike. Add a `prom
 COLUMNS = set(get_args(Column)) - {IGNORE, "video"}
 NO_VISION = "the model has no vision tower. Remove them, or give a vision-language model."
 FORMATTED = "formatted"  # in a selected row: that a `prompt_format` has made its prompt
+KEPT = "kept"  # in a selected row: the file's own columns, for a format that keeps them
 UNUSED = "unused"  # in a selected row: the names of the columns that its layout has no use for
 
 # The usual names of a question and an answer. They count where a row has no layout under its own names.
@@ -48,7 +49,7 @@ BESIDE_A_QUESTION = {"context": "input", "system_prompt": "system"}
 SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none", "0", "1")
 MEDIA = ("audio", "audios", "video", "videos")
 _PROMPT_COLUMNS = {"prompt", "instruction", "messages", "conversations"}
-_OF_ANY_CHAT = {"system", "image", *_CHAT_ONLY}
+OF_ANY_CHAT = {"system", "image", *_CHAT_ONLY}
 
 
 @dataclass
@@ -73,7 +74,7 @@ class PromptCompletion:
 
     def as_chat(self) -> "Chat":
         turns = [Turn.saying("user", self.prompt), Turn.saying("assistant", self.completion)]
-        return _chat_of({"system": self.system, "reasoning": self.reasoning}, turns)
+        return chat_of({"system": self.system, "reasoning": self.reasoning}, turns)
 
 
 @dataclass
@@ -107,6 +108,16 @@ class Chat:
         return sum(turn.content.count(IMAGE) for turn in self.turns[:end]) if self.images else 0
 
 
+@dataclass
+class Unanswered(PromptCompletion):
+    """A prompt whose completion the model is to write. A last turn of the assistant's is one that it continues."""
+
+    chat: Chat | None = None  # in place of the text
+
+    def as_chat(self) -> Chat:
+        return self.chat or Chat([Turn.saying("user", self.prompt)]).with_system(self.system)
+
+
 class NoQuestion(Exception):
     """The row's question is empty, as merged cells of a spreadsheet leave it."""
 
@@ -121,10 +132,10 @@ def parse(row: Row) -> Document | PromptCompletion | Chat:
         case "prompt/completion":
             return _prompt_and_completion(row, row["completion"])
         case "alpaca":
-            return _chat_of(row, [*_alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
+            return chat_of(row, [*alpaca_prompt(row), Turn.saying("assistant", text_of(row["output"], "output"))])
         case layout:
             name = "messages" if layout == "messages" else "conversations"
-            return _chat_of(row, turns_of(row[name], name))
+            return chat_of(row, turns_of(row[name], name))
 
 
 def parse_pair(row: Row) -> list[PromptCompletion | Chat]:
@@ -145,7 +156,7 @@ def parse_pair(row: Row) -> list[PromptCompletion | Chat]:
         return _pair_as_texts(row)
     if not prompt:
         raise BadRow(NO_PROMPT)
-    return [_chat_of(row, prompt + side, first_answer=len(prompt)) for side in sides]
+    return [chat_of(row, prompt + side, first_answer=len(prompt)) for side in sides]
 
 
 @dataclass(frozen=True)
@@ -161,6 +172,7 @@ class RowFormat:
     imitates: bool = True  # whether every answer is taught as a good one, so that rows marked as bad are refused
     is_one_target: bool = False  # whether a row is one record and one term of the loss, rather than each token a term
     values: Callable[[Row], Row] | None = None  # further JSON values of such a row that its task reads, such as a score
+    keeps_columns: bool = False  # whether `values` gets every column, with its own type, and a row needs no answer
 
     def layout_of(self, names: Iterable[str]) -> str | None:
         return next((layout for layout, columns in self.required.items() if columns.issubset(names)), None)
@@ -176,8 +188,8 @@ SFT_ROWS = RowFormat(
         "text": {"text"},
     },
     optional={
-        "prompt/completion": {"input", "reasoning", *_OF_ANY_CHAT},
-        "alpaca": {"input", "history", "reasoning", *_OF_ANY_CHAT},
+        "prompt/completion": {"input", "reasoning", *OF_ANY_CHAT},
+        "alpaca": {"input", "history", "reasoning", *OF_ANY_CHAT},
         "text": {"image", "images", "continues"},
     },
     parse=lambda row: [parse(row)],
@@ -188,7 +200,7 @@ PREFERENCE_ROWS = RowFormat(
         "chosen/rejected": {"chosen", "rejected"},
         "messages/rejected_response": {"messages", "rejected_response"},
     },
-    optional={"chosen/rejected": {*_PROMPT_COLUMNS, "input", "history", *_OF_ANY_CHAT}},
+    optional={"chosen/rejected": {*_PROMPT_COLUMNS, "input", "history", *OF_ANY_CHAT}},
     parse=parse_pair,
     usual_columns="prompt, chosen and rejected",
     has_completion=False,
@@ -218,6 +230,8 @@ class Columns:
     def is_header(self, names: Iterable[str]) -> bool:
         ours = {self._renaming.get(name, name) for name in map(folded, names)}
         has_usual_names = (ours & {*QUESTIONS} and ours & {*ANSWERS}) or any(map(ours.issuperset, SPEAKERS))
+        if self.row_format.keeps_columns and ours & {*QUESTIONS}:
+            return True
         return bool(self.row_format.layout_of(ours) or (has_usual_names and self.row_format.has_completion))
 
     def select(self, row: Any) -> Row:
@@ -265,6 +279,7 @@ class Columns:
         is_alpaca = layout == "alpaca" if row_format.has_completion else "instruction" in names
         if not row_format.has_completion and not names.keys() & _PROMPT_COLUMNS:
             names = _with_question(names, free)
+            layout = layout or row_format.layout_of(names)
         elif row_format.has_completion and not layout:
             names = _with_usual_name(_with_question(names, free), "completion", ANSWERS, free)
             names |= next(({"prompt": q, "completion": a} for q, a in SPEAKERS if q in free and a in free), {})
@@ -276,7 +291,7 @@ class Columns:
             names = {ours: n for ours, n in names.items() if ours in mapped or ours not in ("input", "history")}
         if not layout:
             return None, names
-        used = row_format.required[layout] | row_format.optional.get(layout, _OF_ANY_CHAT)
+        used = row_format.required[layout] | row_format.optional.get(layout, OF_ANY_CHAT)
         return layout, {ours: theirs for ours, theirs in names.items() if ours in used}
 
     def _check_unused(self, unused: Row, selected: Row) -> None:
@@ -305,10 +320,10 @@ def _prompt_and_completion(row: Row, completion: object) -> PromptCompletion | C
     """The row's prompt with this completion. They are a chat unless both are text, and the row has nothing more."""
     prompt = row["prompt"]
     if FORMATTED in row:
-        return PromptCompletion(_question(row, prompt), text_of(completion, "completion"), is_formatted=True)
+        return PromptCompletion(question_of(row, prompt), text_of(completion, "completion"), is_formatted=True)
     plain = None
     if not holds_turns(prompt):
-        prompt = _question(row, text_of(prompt, "prompt"))
+        prompt = question_of(row, text_of(prompt, "prompt"))
         if _is_text(completion):
             system, reasoning = (text_of(row.get(name), name) for name in ("system", "reasoning"))
             plain = PromptCompletion(prompt, text_of(completion, "completion"), system, reasoning=reasoning)
@@ -316,7 +331,7 @@ def _prompt_and_completion(row: Row, completion: object) -> PromptCompletion | C
         return plain
     asked = turns_of(prompt, "prompt", "user")
     answer = [Turn.saying("assistant", plain.completion)] if plain else turns_of(completion, "completion", "assistant")
-    return _chat_of(row, asked + answer, first_answer=len(asked))
+    return chat_of(row, asked + answer, first_answer=len(asked))
 
 
 def _is_text(completion: object) -> bool:
@@ -326,7 +341,7 @@ def _is_text(completion: object) -> bool:
     return isinstance(completion, str) and turns_of(completion, "completion")[0].role != "assistant"
 
 
-def _alpaca_prompt(row: Row) -> list[Turn]:
+def alpaca_prompt(row: Row) -> list[Turn]:
     history = [] if is_empty(row.get("history")) else decoded(row["history"], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow(f"`history` must be a list of [user, assistant] pairs, not {shown(history)}.")
@@ -335,10 +350,10 @@ def _alpaca_prompt(row: Row) -> list[Turn]:
         for pair in history
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return [*earlier, Turn.saying("user", _question(row, text_of(row["instruction"], "instruction")))]
+    return [*earlier, Turn.saying("user", question_of(row, text_of(row["instruction"], "instruction")))]
 
 
-def _chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
+def chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
     if len(turns) > MAX_TURNS:
         raise BadRow(f"it has {len(turns):,} turns, and a chat has at most {MAX_TURNS:,}. Split it.")
     asked = [n for n, turn in enumerate(turns) if n >= first_answer and turn.role == "assistant"]
@@ -359,7 +374,7 @@ def _chat_of(row: Row, turns: list[Turn], first_answer: int = 0) -> Chat:
     return chat.with_system(text_of(row.get("system"), "system"))
 
 
-def _question(row: Row, text: str) -> str:
+def question_of(row: Row, text: str) -> str:
     question = "\n".join(filter(None, (text, text_of(row.get("input"), "input"))))
     if not question.strip() and not row.get("images"):
         raise NoQuestion
@@ -389,7 +404,7 @@ def _pair_as_chats(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
         prompt = [turn for turn, _ in alike]
         return prompt, [chosen[len(prompt) :], rejected[len(prompt) :]]
     if "instruction" in row:
-        return _alpaca_prompt(row), [chosen, rejected]
+        return alpaca_prompt(row), [chosen, rejected]
     name = next((name for name in ("conversations", "prompt", "messages") if not is_empty(row.get(name))), None)
     prompt = turns_of(row[name], name, "user" if name == "prompt" else None) if name else []
     return prompt, [chosen, rejected]

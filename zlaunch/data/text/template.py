@@ -244,6 +244,25 @@ class ChatTemplate(_Renderer):
                     raise _left_out(f"a turn with `{key}`")
         return exchange
 
+    def opening(self, turns: list[Turn], tools: Tools) -> str:
+        """The prompt for an answer to these turns. If the last is the assistant's, it is left open, to be continued."""
+        last = turns[-1]
+        if last.role != "assistant":
+            return self.exchange([*turns, ANSWER], tools).prompt
+        if last.makes_calls:
+            raise BadRow("its prompt ends with a tool call, which can't be continued. Add the tool's result.")
+        prompt = self.exchange([*turns[:-1], ANSWER], tools).prompt
+        # A template would close an open thought, or put an empty one before it.
+        if last.content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in last.content:
+            if prompt.rstrip().endswith(THINK_CLOSE):
+                raise BadRow(
+                    f"its last turn opens a thought, and the prompt has closed one. {self._reasoning_advice()}"
+                )
+            return prompt + continuation_of(prompt, last.content, "")
+        marked = replace(last, parts=[*last.parts, Part(MARK, False)])
+        self.exchange([*turns[:-1], marked], tools)
+        return self.render([*turns[:-1], marked], tools).rpartition(MARK)[0]
+
     def is_rendered(self, prompt: str) -> bool:
         """Whether the text is a prompt in this template's form already."""
         markers, header = self._form_of_a_prompt

@@ -178,7 +178,7 @@ def _tokenizer_settings(spec: Spec, tokenization: Tokenization) -> list[Any]:
     return [
         {file.name: file_digest(file) for file in files},
         [tokenization.tokenizer.chat_template, tokenization.vision and tokenization.vision.template],
-        [tokenization.max_length, tokenization.no_images],
+        [tokenization.max_length, tokenization.encoder.new_tokens, tokenization.no_images],
         spec.model.model_dump(include={"add_tokens", "eos_token", "processor", "trust_remote_code"}),
         spec.data.model_dump(include={"overflow", "train_on", "system", "template", "reasoning"}),
     ]

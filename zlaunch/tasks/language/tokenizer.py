@@ -101,6 +101,8 @@ class Tokenization:
                 self.generation_config = GenerationConfig.from_pretrained(folder)
         stops = stop_tokens(self.generation_config or GenerationConfig.from_model_config(self.config))
         self.encoder = self.kind.encoder(self.tokenizer, self.max_length, self.vision, spec.data, stops)
+        if spec.grpo:
+            self.encoder.new_tokens = spec.grpo.max_new_tokens
 
     def save(self, folder: Path) -> None:
         model = self._model
