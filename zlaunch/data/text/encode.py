@@ -35,7 +35,8 @@ FEATURES = Features(
     label=Value("string"),  # of a classifier's row
     values=Value("large_string"),  # those of `RowFormat.values`, as JSON
     token_types=List(Value("int8")),  # of a classifier's row: which of its two texts each token is from
-    text=Value("large_string"),
+    texts=List(Value("large_string")),  # of each sequence: its prompt, if it has images
+    image_counts=List(Value("int32")),  # of each sequence
     images=List(Value("string")),
     image_digests=List(Value("string")),
     follows=Value("bool"),  # whether it is a further sequence of the same chat, and so in the same split
@@ -124,7 +125,7 @@ class RowEncoder:
             return self._chat(row)
         if row.is_formatted:
             return self._without_template(row)
-        if as_chat:
+        if as_chat and not row.is_rendered:
             return self._chat(row.as_chat())
         if row.is_rendered or not (self.data.template and self._has_template):
             return self._without_template(row)
@@ -382,6 +383,13 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
             yield _record([sequence]) | common | (_NOT_FIRST | {"follows": sides[0].is_chat} if number else about_row)
 
 
+def image_prompts(record: Row) -> list[tuple[str, list[str]]]:
+    """What the processor is given for each of the record's sequences: its prompt, and its images' files, if any."""
+    files = iter(record["images"])
+    counted = zip(record["texts"], record["image_counts"], strict=True)
+    return [(text, list(itertools.islice(files, count))) for text, count in counted]
+
+
 def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
     """The record's text in pieces, each with whether it is trained. A pair's sequences have headings."""
 
@@ -436,7 +444,8 @@ def _record(sequences: list[TokenSequence]) -> Row:
         "lengths": lengths,
         "prompt_lengths": [sequence.prompt_length for sequence in sequences],
         "split": sum(lengths),
-        "text": "".join(sequence.text for sequence in sequences),
+        "texts": [sequence.text for sequence in sequences],
+        "image_counts": [len(sequence.images) for sequence in sequences],
         "images": images,
         "image_digests": [file_digest(Path(file)) for file in images],
         "size": len(lengths) * max(lengths, default=0),

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any, get_args
@@ -156,7 +157,8 @@ def parse_pair(row: Row) -> list[PromptCompletion | Chat]:
         return _pair_as_texts(row)
     if not prompt:
         raise BadRow(NO_PROMPT)
-    return [chat_of(row, prompt + side, first_answer=len(prompt)) for side in sides]
+    # Each side has its own copy, since the places of the images are marked in the turns.
+    return [chat_of(row, deepcopy(prompt) + side, first_answer=len(prompt)) for side in sides]
 
 
 @dataclass(frozen=True)
@@ -303,6 +305,8 @@ class Columns:
 
         if media := [name for name in MEDIA if name in unused]:
             raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
+        if "rejected_images" in unused:
+            raise refusal("it has `rejected_images`, and both sides of a pair see the same images.", "rejected_images")
         if not self.row_format.imitates or "text" in selected:
             return
         for name in ("label", "kto_tag"):
@@ -414,6 +418,8 @@ def _pair_as_texts(row: Row) -> list[PromptCompletion | Chat]:
     sides = [text_of(row[side], side) for side in SIDES]
     if "prompt" in row:
         return [_prompt_and_completion(row, side) for side in sides]
+    if row.get("images"):
+        raise BadRow("this row has images, and no question. Add a `prompt`, which may be empty.")
     # The word in which they part belongs to the answers, with the space before it.
     prompt = re.sub(r"^\w*\s?", "", commonprefix(sides)[::-1])[::-1] or commonprefix(sides)
     if not prompt:

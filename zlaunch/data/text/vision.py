@@ -1,7 +1,7 @@
 """A chat's images: their files, the tokens that they take up, and the tensors that the model reads them from."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class Vision:
         self.token = str(processor.image_token)
         self._token_id = processor.tokenizer.convert_tokens_to_ids(self.token)
         self._takes_parts = self._renders_parts()
+        self._expanded = lru_cache(1)(self._processed_tokens)  # The two sides of a pair have the same prompt.
 
     def inputs(self, texts: list[str], images: list[list[Image.Image]], **options: Any) -> dict[str, Any]:
         """The processor's tensors for rows that all have images, by default padded on the right."""
@@ -56,7 +57,7 @@ class Vision:
         if not files:
             return tokens, trained, 0
         try:
-            expanded = self.inputs([text], [[open_image(file) for file in files]])["input_ids"][0].tolist()
+            expanded = self._expanded(text, *files)
         except ValueError as error:
             raise BadRow(f"the model's processor refuses it ({error}).") from error
 
@@ -79,6 +80,9 @@ class Vision:
             return text.replace(IMAGE, self.token)
         parts = [part for piece in text.split(IMAGE) for part in ({"type": "image"}, {"type": "text", "text": piece})]
         return [part for part in parts[1:] if part.get("text") != "" or not text]
+
+    def _processed_tokens(self, text: str, *files: str) -> list[int]:
+        return self.inputs([text], [[open_image(file) for file in files]])["input_ids"][0].tolist()
 
     def _renders_parts(self) -> bool:
         """Whether the template renders images. If it takes text alone, the image's token goes into the text."""

@@ -1,6 +1,5 @@
 """What every task on a language model shares: its data, model, token losses, samples and result."""
 
-import itertools
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -32,13 +31,14 @@ from zlaunch.tasks.language import data, kernels
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
 from zlaunch.tasks.language.generation import Generator, Prompt, Question
 from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
-from zlaunch.tasks.language.loss import AUX_LOSS, LoadBalancing, TokenLosses, is_likeliest
+from zlaunch.tasks.language.loss import AUX_LOSS, ExtraInputs, LoadBalancing, TokenLosses, is_likeliest
 from zlaunch.tasks.language.memory import Trial, activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, text_inputs
 from zlaunch.tasks.language.norms import fuse_norms
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.quantization import quantized
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses, check_encoder_decoder
+from zlaunch.tasks.language.sequences import sequences_in, with_stand_in
 from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import note_unknown_tokens
@@ -56,8 +56,6 @@ class LanguageTask(Task):
     - "lengths": the lengths of the sequences that "tokens" holds. Only a pair has more than one.
     - "targets": its trained tokens, or 1 for a pair. The loop divides a step's loss by the sum of these.
     - "split", for a pair: the index in "tokens" at which the rejected side begins.
-
-    In a job with images, a batch that has none begins with one more example, which has no trained token.
     """
 
     row_format: RowFormat = SFT_ROWS  # the layouts that its rows may have; PREFERENCE_ROWS for preference pairs
@@ -69,15 +67,19 @@ class LanguageTask(Task):
         each example's. Packing, padding, images and sequence parallelism are taken care of. Where experts are balanced,
         `loss` must call this exactly once with gradients.
         """
-        with self._balancing.recording(batch):
+        with self._balancing.recording(replace(batch, examples=with_stand_in(batch.examples))):
             return self.token_scores(batch, device)
 
     def token_scores(self, batch: Batch, device: torch.device, **changes: Any) -> torch.Tensor:
         """`token_losses`, with other fields for `TokenLosses`, such as a copy of the model."""
-        examples = batch.examples
-        rows, trained = (_sequences(examples[name], examples["lengths"]) for name in ("tokens", "trained"))
-        images = partial(image_inputs, examples.get("processed", {}), dtype=self.dtype)
+        rows, trained, images = self.model_rows(batch.examples)
         return replace(self._losses, group=self.sequence_group, **changes)(rows, trained, device, images)
+
+    def model_rows(self, examples: dict[str, Any]) -> tuple[list[list[int]], list[list[bool]], ExtraInputs]:
+        """The rows that the model runs for a batch's examples, which of their tokens are trained, and their images."""
+        rows, trained = (sequences_in(with_stand_in(examples), name) for name in ("tokens", "trained"))
+        images = partial(image_inputs, examples.get("processed", {}), dtype=self.dtype, rows=examples.get("image_rows"))
+        return rows, trained, images
 
     def total_loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         """`loss`, plus the load-balancing loss of a mixture of experts."""
@@ -174,8 +176,9 @@ class LanguageTask(Task):
         spec = self.spec
         image_rows = None
         if self.has_images:
-            batch = self.examples.load([data.with_most_images(spec, self._data)] * 2, 0)
-            image_rows = batch["tokens"][:2], partial(image_inputs, batch.get("processed", {}), dtype=self.dtype)
+            heaviest = [data.with_most_images(spec, self._data)] * (2 if spec.task_row.sequences == 1 else 1)
+            rows, _, images = self.model_rows(self.examples.load(heaviest, 0))
+            image_rows = rows, images
         return activations(
             self.model,
             self.components[COMPONENT],
@@ -377,15 +380,6 @@ def row_format_of(spec: Spec) -> RowFormat:
     task = task_class(spec)
     assert issubclass(task, LanguageTask)
     return task.row_format
-
-
-def _sequences(column: list[list[Any]], lengths: list[list[int]]) -> list[list[Any]]:
-    """Some records' `tokens` or `trained`, cut into their sequences."""
-    return [
-        values[start:end]
-        for values, sizes in zip(column, lengths, strict=True)
-        for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    ]
 
 
 def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:

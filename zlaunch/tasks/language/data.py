@@ -16,6 +16,7 @@ from zlaunch.data.readers import Header
 from zlaunch.data.sources import Opener, RowSource
 from zlaunch.data.subsample import SubsampleOpener, subsample_note
 from zlaunch.data.text.cache import TokenCache, TokenIndex, count_rows, text_header, tokenize
+from zlaunch.data.text.encode import image_prompts
 from zlaunch.data.text.entry_columns import EntryColumns
 from zlaunch.data.text.layouts import RowFormat
 from zlaunch.data.text.rows import BadRow
@@ -27,6 +28,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.prompt_format import format_of_questions
 from zlaunch.spec.schema import DatasetSpec
 from zlaunch.tasks.language.markers import note_on_markers
+from zlaunch.tasks.language.sequences import sequences_in
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 
 _SILENT = Progress()
@@ -106,31 +108,34 @@ def open_examples(spec: Spec, prepared: dict[str, Any]) -> tuple[Examples, Examp
 
 
 def with_images(examples: Examples, vision: Vision) -> Examples:
-    """These examples, with `processed` in each batch: the processor's output for the rows with images, now first."""
+    """These examples, with two more entries in each batch.
+
+    "image_rows" says which of its sequences have images, and "processed" is the processor's output for those.
+    """
     return replace(examples, load=partial(_load_with_images, examples, vision))
 
 
 def _load_with_images(examples: Examples, vision: Vision, rows: list[int], step: int) -> dict[str, Any]:
     batch = examples.load(rows, step)
-    order = sorted(range(len(rows)), key=lambda index: not batch["images"][index])
-    batch = {name: [values[index] for index in order] for name, values in batch.items()}
-    count = sum(map(bool, batch["images"]))
-    if not count:  # An extra, untrained row then runs the vision tower, or ranks would wait for each other.
+    records = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+    prompts = [(record["where"], *prompt) for record in records for prompt in image_prompts(record)]
+    image_rows = [number for number, (_, _, files) in enumerate(prompts) if files]
+    if not image_rows:  # An extra, untrained row then runs the vision tower, or ranks would wait for each other.
         (tokens,) = vision.stand_in["input_ids"].tolist()
-        extra = {"tokens": tokens, "trained": [False] * len(tokens), "lengths": [len(tokens)], "targets": 0}
-        return {name: [value, *batch[name]] for name, value in extra.items()} | {"processed": vision.stand_in}
+        return batch | {"stand_in": tokens, "processed": vision.stand_in, "image_rows": [len(prompts)]}
+    places, texts, files = zip(*(prompts[number] for number in image_rows), strict=True)
     try:
-        processed = vision.inputs(
-            batch["text"][:count], [list(map(open_image, files)) for files in batch["images"][:count]]
-        )
+        opened = {file: open_image(file) for file in set().union(*files)}  # The sides of a pair have the same.
+        processed = vision.inputs(list(texts), [[opened[file] for file in some] for some in files])
     except BadRow as error:
         raise ZlaunchError(f"{error} Put it back; the same command then continues.") from error
     masked = zip(processed["input_ids"], processed["attention_mask"], strict=True)
-    prompts = [row[mask.bool()].tolist() for row, mask in masked]
-    for where, tokens, prompt in zip(batch["where"], batch["tokens"], prompts, strict=False):
-        if prompt[: len(tokens)] != tokens[: len(prompt)]:
+    sequences = sequences_in(batch, "tokens")
+    for where, number, (row, mask) in zip(places, image_rows, masked, strict=True):
+        prompt = row[mask.bool()].tolist()
+        if prompt[: len(sequences[number])] != sequences[number][: len(prompt)]:
             raise ZlaunchError(f"{where}: an image has changed since the run began. Put it back.")
-    return batch | {"processed": processed}
+    return batch | {"processed": processed, "image_rows": image_rows}
 
 
 def identity(spec: Spec, prepared: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from PIL.Image import Image
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from zlaunch.api import Answer, Runner
+from zlaunch.data.text.encode import image_prompts
 from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.progress import Progress
 from zlaunch.tasks.language.model import generate, image_inputs, text_inputs
@@ -51,7 +52,7 @@ class Question(NamedTuple):
         end = len(trained) - trained[::-1].index(True)
         if not start:
             return None
-        return cls(Prompt(tokens[:start], record["text"], record["images"]), tokens[start:end], record["where"])
+        return cls(Prompt(tokens[:start], *image_prompts(record)[last]), tokens[start:end], record["where"])
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def activations(
     longest_validation: int = 0,
     trial: Trial | None = None,
 ) -> Activations:
-    """The activations for rows of up to `longest` tokens. `image_rows` are two rows with the most images.
+    """The activations for rows of up to `longest` tokens. `image_rows` are those with the most images.
 
     A model that is not a causal one needs a `trial`.
     """
@@ -119,7 +119,7 @@ def _traced(
             trace = trace_memory(work, [component], dtype, layers, length / longest if is_tiled else math.inf)
         return Activations.of(trace, len(rows) * length)
 
-    length = max(min(longest, LONGEST_TRACED), len(image_rows[0][0]) + 1 if image_rows else 3)
+    length = max(min(longest, LONGEST_TRACED), max(map(len, image_rows[0])) + 1 if image_rows else 3)
     each = of_length(length, image_rows)
     if longest <= length or losses.packs or has_no_square_masks(losses.model):
         return each

@@ -162,15 +162,20 @@ def generate(model: PreTrainedModel, inputs: dict[str, Any], eos: int, most_toke
     return output[:, length:].tolist()
 
 
-def image_inputs(processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
-    """The processor's tensors, for the model. Those with a value for each token are fitted to `tokens`."""
+def image_inputs(
+    processed: dict[str, Any], tokens: torch.Tensor, dtype: torch.dtype, rows: list[int] | None = None
+) -> dict[str, Any]:
+    """The processor's tensors, for the model. Those with a value for each token are fitted to `tokens`.
+
+    `rows` are those of `tokens` that the processor was given, unless it was given all.
+    """
     inputs = {}
     for name, value in processed.items():
         if torch.is_tensor(value) and name not in ("input_ids", "attention_mask"):
             if value.shape == processed["input_ids"].shape and "token" in name:
-                value = torch.nn.functional.pad(
-                    value, (0, tokens.shape[1] - value.shape[1], 0, len(tokens) - len(value))
-                )
+                fitted = value.new_zeros(tokens.shape)
+                fitted[rows or slice(None), : value.shape[1]] = value[:, : tokens.shape[1]]
+                value = fitted
             inputs[name] = upload(value, tokens.device, dtype if value.is_floating_point() else None)
     return inputs
 

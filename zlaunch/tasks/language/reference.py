@@ -28,7 +28,7 @@ class Reference:
     def __init__(self, task: LanguageTask) -> None:
         self._task = task
         self._initial_adapter: Snapshot | None = None
-        _disable_base_dropout(task.model)
+        disable_base_dropout(task.model)
         if not task.spec.lora:
             task.described["Reference"] = "a frozen copy of the model"
             task.components[REFERENCE] = unloaded(task.spec, task.tokenization, task.has_images).component()
@@ -52,7 +52,7 @@ class Reference:
             return task.token_losses(batch, device)
 
 
-def _disable_base_dropout(model: nn.Module) -> None:
+def disable_base_dropout(model: nn.Module) -> None:
     """Turns the base model's dropout off, since its noise would count as a difference from the reference."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Dropout) and not any(method.dropout_key in name for method in METHODS.values()):
