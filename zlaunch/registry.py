@@ -135,6 +135,8 @@ TASKS = {
         LANGUAGE,
         section="distill",
         extra_keys={"data.train_on"},
+        columns=COLUMNS - {"image", "images", "chosen", "rejected", "rejected_response", *_OF_CLASSIFIERS},
+        columns_advice="It takes the text layouts of `task: sft`.",
     ),
     "grpo": TaskRow(
         "zlaunch.tasks.language.grpo:Grpo",

@@ -14,6 +14,7 @@ FREE_KEYS = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
     "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.packing",
     "train.liger", "train.tiled_mlp", "train.compile", "train.steps", "train.epochs", "report_to", "hub",
+    "distill.trust_remote_code",
 )  # fmt: skip
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 CONTENT_KEYS = {
@@ -26,6 +27,7 @@ CONTENT_KEYS = {
     ),
     "lora.init": ("lora.init",),
     "model.training_adapter": ("model.training_adapter",),
+    "distill.teacher": ("distill.teacher", "distill.revision"),
 }  # fmt: skip
 OTHER_TENSORS = "it holds other trained tensors"
 # Why a checkpoint can't resume with another value of these keys.

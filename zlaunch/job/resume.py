@@ -23,6 +23,7 @@ from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import with_stored_values
+from zlaunch.spec.paths import hub_commit
 from zlaunch.tensors.checkpoint import AcceptedChange, Checkpoint, Damaged, Manifest, RunRecord
 from zlaunch.training.schedule import learning_rate
 
@@ -78,6 +79,9 @@ class StoredRun:
         train = spec.train
         if model.path == was.model.path:
             model = model.but(revision=model.revision or self.record.hub_commit)
+        if spec.distill and was.distill and spec.distill.teacher == was.distill.teacher:
+            commit = hub_commit(was.distill.teacher, Path(self.record.export["teacher"]))
+            spec = spec.but(distill=spec.distill.but(revision=spec.distill.revision or commit))
         if train.precision == "auto":
             train = train.but(precision=was.train.precision)
         return spec.but(model=model, train=train)

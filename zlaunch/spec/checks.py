@@ -11,6 +11,7 @@ from zlaunch.spec.chat_templates import CHAT_TEMPLATES
 from zlaunch.spec.data_checks import data_problems, is_there, keyed_entries, not_found
 from zlaunch.spec.document import Key
 from zlaunch.spec.entries import is_control_folder
+from zlaunch.spec.frozen import frozen_models
 from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.patterns import bad_patterns
 from zlaunch.spec.schema import ALPHA, SCRIPT, ModelSpec, PriorSpec, Spec, is_jinja
@@ -23,6 +24,7 @@ BUILDING_ON_AN_ADAPTER = (
     "To train an adapter further, give its base model here and the adapter as `lora.init`. "
     "Or fold it in with `zlaunch export ADAPTER MERGED --merge`, and give that model."
 )
+MERGING = "Fold it in with `zlaunch export ADAPTER MERGED --merge`, and give that model."
 
 
 def problems(spec: Spec) -> Problems:
@@ -35,6 +37,8 @@ def problems(spec: Spec) -> Problems:
     yield from adapter_problems(spec)
     yield from _clashes(spec)
     yield from _long_rows(spec)
+    yield from _frozen_models(spec)
+    yield from _distill(spec)
     yield from bad_patterns(spec)
     if spec.is_custom:
         yield from _custom_code(spec)
@@ -62,6 +66,7 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
         "lora.init": spec.lora and spec.lora.init,
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
+    yield from ((_key(frozen.key_for("path")), frozen.model.path) for frozen in frozen_models(spec))
     yield from ((("model", "parts", name), place) for name, place in spec.model.parts.items())
     yield from ((("data", "control"), place) for place in filter(is_control_folder, spec.data.control))
     for key, entry in keyed_entries(spec.data):
@@ -161,10 +166,7 @@ def _clashes(spec: Spec) -> Problems:
             ("model", "quantize"),
             "quantized weights can't train, so `model.quantize` needs a `lora` section. Add one.",
         )
-    if spec.model.quantize == "nf4" and not find_spec("bitsandbytes"):
-        from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
-
-        yield ("model", "quantize"), f"nf4 needs bitsandbytes. Run {install_command('bitsandbytes')}"
+    yield from _quantizer(spec.model)
     if spec.lora and EVERY_LINEAR_LAYER in spec.lora.targets and len(spec.lora.targets) > 1:
         yield ("lora", "targets"), f"`lora.targets` takes {EVERY_LINEAR_LAYER} or names of layers, not both."
     if spec.lora and (both := set(spec.lora.targets) & set(spec.lora.also_train)):
@@ -174,6 +176,40 @@ def _clashes(spec: Spec) -> Problems:
     for key, place in input_paths(spec):
         if key != ("task",) and paths.exists(place) and paths.is_within(place, spec.output):
             yield ("output",), f"`output` holds {place}, which the run reads. Choose a new or empty folder."
+
+
+def _quantizer(model: ModelSpec) -> Problems:
+    if model.quantize == "nf4" and not find_spec("bitsandbytes"):
+        from zlaunch.compat.versions import install_command  # It would slow every spec down by 20 ms.
+
+        yield ("model", "quantize"), f"nf4 needs bitsandbytes. Run {install_command('bitsandbytes')}"
+
+
+def _frozen_models(spec: Spec) -> Problems:
+    for frozen in frozen_models(spec):
+        for (_, name), problem in (*_model_files(frozen.model, is_pipeline=False), *_quantizer(frozen.model)):
+            yield _key(frozen.key_for(str(name))), frozen.reworded(problem.replace(BUILDING_ON_AN_ADAPTER, MERGING))
+
+
+def _key(dotted: str) -> Key:
+    return tuple(int(part) if part.isdigit() else part for part in dotted.split("."))
+
+
+def _distill(spec: Spec) -> Problems:
+    if not (distill := spec.distill):
+        return
+    for name in ("max_new_tokens", "sampling_temperature"):
+        if getattr(distill, name) and not distill.on_policy:
+            yield ("distill", name), f"`distill.{name}` is for the student's own answers. Set `distill.on_policy`."
+    if distill.on_policy == 1 and distill.ce_weight:
+        yield ("distill", "ce_weight"), "`distill.ce_weight` is for the data's answers, and `on_policy: 1` uses none."
+    if distill.on_policy == 1 and spec.data.train_on != "answers":
+        yield ("data", "train_on"), "`data.train_on` is for the data's answers, and `distill.on_policy: 1` uses none."
+    if distill.on_policy and spec.train.batch_tokens:
+        yield (
+            ("train", "batch_tokens"),
+            "under `distill.on_policy`, a step's tokens are not known ahead. Set `train.batch_size` in its place.",
+        )
 
 
 def _long_rows(spec: Spec) -> Problems:

@@ -511,15 +511,38 @@ class GrpoSpec(Section):
 
 class DistillSpec(Section):
     teacher: Place
-    """The teacher's hub id or folder. It must have the student's tokens."""
+    """The [teacher](distillation.md#the-teacher)'s hub id or folder. It must have the student's tokens."""
     revision: Text | None = None
     """A branch, tag or commit of the teacher. Default: main."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the teacher."""
     quantize: Quantization | None = None
     """`nf4` keeps the teacher in 4 bits, and `int8` or `fp8` in 8."""
-    kl: Literal["forward", "reverse"] = "forward"
-    """`forward` covers all that the teacher might say, and `reverse` keeps to what it finds likely."""
-    temperature: Positive = 1.0
-    """Softens both models' distributions."""
+    kl: Literal["forward", "reverse"] | Annotated[float, Field(ge=0, le=1)] = "forward"
+    """[The divergence](distillation.md#the-loss). `forward` covers all that the teacher might say, and `reverse` keeps
+    to what it finds likely. A number between 0 (forward) and 1 (reverse) is the generalized JSD's beta."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """Divides both models' logits in the divergence."""
+    kl_weight: Positive = 1.0
+    """The weight of the divergence."""
+    ce_weight: Amount = 0.0
+    """The weight of the student's cross-entropy on the data's own tokens, which is the loss of `sft`."""
+    on_policy: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the steps in which [the student writes the answers](distillation.md#on-policy). At 1, rows need
+    only a prompt."""
+    max_new_tokens: Count | None = None
+    """The longest answer that the student writes. Default: 256."""
+    sampling_temperature: Positive | None = None
+    """The temperature at which it writes them. Default: `distill.temperature`."""
+
+    @property
+    def beta(self) -> float:
+        return {"forward": 0, "reverse": 1}[self.kl] if isinstance(self.kl, str) else self.kl
+
+    @property
+    def new_tokens(self) -> int:
+        """The room that a prompt must leave for the student's answer."""
+        return (self.max_new_tokens or 256) if self.on_policy else 0
 
 
 class ZeroOptimizationSpec(Section):

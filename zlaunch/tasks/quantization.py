@@ -12,6 +12,8 @@ from zlaunch.models.stored import StoredModel
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 
+OWN_KEY = "model.quantize"  # A model that another key quantizes, such as a teacher, is in no result.
+
 
 def with_quantized_weights(
     spec: Spec,
@@ -21,11 +23,12 @@ def with_quantized_weights(
     asked: Scheme | None,
     progress: Progress,
     name: str = "base",
+    key: str = OWN_KEY,
 ) -> Component:
     """The component with its frozen `candidates` quantized, if `asked` or stored so. Notes call the model `name`."""
     stored = base.quantization
     is_saved = trains(component.module) if spec.trains_controlnet else not spec.lora or spec.export.merge
-    if stored and is_saved:
+    if stored and is_saved and key == OWN_KEY:
         result = "merged model" if spec.lora else "result"
         progress.note(
             f"The {name} is stored in {stored.scheme.name}. The {result} is saved dequantized, and is larger."
@@ -36,7 +39,7 @@ def with_quantized_weights(
     is_small_enough = bool(stored and asked and stored.scheme.bits <= asked.bits)
     if stored and asked:
         effect = "keeps its layers as they are" if is_small_enough else "rounds its weights a second time"
-        progress.note(f"The {name} is stored in {stored.scheme.name}, so model.quantize: {asked.name} {effect}.")
+        progress.note(f"The {name} is stored in {stored.scheme.name}, so {key}: {asked.name} {effect}.")
     unpacked = []
 
     def packing_of(weight: torch.Tensor) -> Packing | None:
@@ -57,7 +60,7 @@ def with_quantized_weights(
     if unpacked:
         progress.note(
             f"{sum(unpacked):,} weights can't stay as they are stored, and are held dequantized. "
-            "model.quantize would round them again, to save memory."
+            f"{key} would round them again, to save memory."
         )
     return packed
 

@@ -40,6 +40,12 @@ _loss_settings = attrgetter(
 )  # fmt: skip
 # A pipeline's digest of its data has neither the noise nor where captions are cut.
 _pipeline_loss_settings = attrgetter("train.seed", "data.max_length")
+_LOSS_CONTENTS = ("data", "model.training_adapter", "distill.teacher")
+
+
+def _distill_settings(spec: Spec) -> dict[str, Any] | None:
+    """The teacher counts by its content, wherever it is."""
+    return spec.distill.model_dump(exclude={"teacher", "revision", "trust_remote_code"}) if spec.distill else None
 
 
 class Damaged(ZlaunchError):
@@ -97,7 +103,8 @@ class RunRecord(BaseModel):
         return (
             (are_files or ours.data.eval == theirs.data.eval)
             and len(digests - {None}) < 2
-            and all(self.identity.get(key) == other.identity.get(key) for key in ("data", "model.training_adapter"))
+            and all(self.identity.get(key) == other.identity.get(key) for key in _LOSS_CONTENTS)
+            and _distill_settings(ours) == _distill_settings(theirs)
             and _loss_settings(ours) == _loss_settings(theirs)
             and (not ours.is_pipeline or _pipeline_loss_settings(ours) == _pipeline_loss_settings(theirs))
         )

@@ -26,7 +26,7 @@ MOST_RUNS = 500
 MOST_PLOTTED = 10  # five colours, solid and dashed
 # A loss is a mean over tokens, and these keys decide which.
 _TOKEN_KEYS = (
-    "task", "data.", "model.path", "model.revision", "model.chat_template", "model.template_options",
+    "task", "data.", "distill.", "model.path", "model.revision", "model.chat_template", "model.template_options",
     "model.add_tokens", "model.eos_token", "lora.init", "train.beta",
 )  # fmt: skip
 # A diffusion model's loss depends on how much noise it is given, and on what is weighted most.

@@ -16,11 +16,18 @@ from zlaunch.tasks.quantization import with_quantized_weights
 from zlaunch.tensors.reader import PRECISIONS
 
 
-def quantized(spec: Spec, base: Pretrained, component: Component, progress: Progress) -> Component:
+def quantized(
+    spec: Spec,
+    base: Pretrained,
+    component: Component,
+    progress: Progress,
+    name: str = "base",
+    key: str = "model.quantize",
+) -> Component:
     """The component with the frozen weights of its text model quantized, if the spec or the stored model asks."""
     asked = SCHEMES[spec.model.quantize] if spec.model.quantize else None
     candidates = _candidates(base, PRECISIONS[spec.train.precision]) if asked or base.quantization else set()
-    packed = with_quantized_weights(spec, base, component, candidates, asked, progress)
+    packed = with_quantized_weights(spec, base, component, candidates, asked, progress, name, key)
     if asked and not spec.model.quantize_experts and has_plain_experts(packed.module):
         progress.note("The fused experts stay as they are, since model.quantize_experts is false.")
     if asked and not packed.quantized:
