@@ -75,6 +75,20 @@ def _varlen_backward(gradient, query, key, value, output, logsumexp, bounds, *re
     return tuple(_uploaded(_joined(parts), query) for parts in zip(*results, strict=True))
 
 
+def _efficient(query, key, value, bias, with_logsumexp, dropout_p=0.0, is_causal=False, scale=None):
+    """The memory-efficient kernel, with its checks of the layout. It pads the logsumexp to a multiple of 32."""
+    assert with_logsumexp and query.shape[:2] == key.shape[:2] and query.dtype == key.dtype == value.dtype
+    for tensor in (query, key, value, *(() if bias is None else (bias,))):
+        assert tensor.stride(3) == 1 and not any(step % 8 for step in (*tensor.stride()[:3], tensor.storage_offset()))
+    assert bias is None or (bias.shape == (*query.shape[:3], key.shape[2]) and bias.dtype == query.dtype)
+    output, logsumexp = _cpu_flash(
+        *on_host([query, key, value]), dropout_p, is_causal, attn_mask=on_host(bias), scale=scale
+    )
+    padded = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32), value=torch.inf)
+    unused = query.new_empty(0, dtype=torch.float32)
+    return _uploaded(output.transpose(1, 2), query).transpose(1, 2), _uploaded(padded, unused), unused, unused.clone()
+
+
 def _autocast(tensor):
     is_cast = tensor is not None and tensor.is_floating_point()
     return tensor.to(torch.get_autocast_dtype("cuda")) if is_cast else tensor
@@ -115,6 +129,7 @@ def install():
     stand_ins = {
         "aten::_flash_attention_forward": _varlen,
         "aten::_flash_attention_backward": _varlen_backward,
+        "aten::_scaled_dot_product_efficient_attention": _efficient,
         "aten::_softmax": _softmax,
         "aten::_softmax_backward_data": _softmax_backward,
         "aten::histc": _histogram,

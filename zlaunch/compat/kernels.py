@@ -7,6 +7,8 @@ import torch.fx.experimental._config
 
 from zlaunch.compat import patch
 
+BIAS_MULTIPLE = 16  # On a GPU, the rows of attention's bias must begin at multiples of this.
+
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
@@ -15,6 +17,19 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def softmax_backward(upstream: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     """The gradient of a softmax over the last axis. It computes in fp32, and rounds once."""
     return torch._softmax_backward_data(upstream, result, -1, result.dtype)
+
+
+def attention_with_logsumexp(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor | None, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """SDPA's fused kernel, and the fp32 logsumexp of each query's scores. The width must be a multiple of 8."""
+    if query.is_cpu:
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
+    bias = None if bias is None else bias.expand(*query.shape[:3], -1)
+    attended, logsumexp, _, _ = torch._scaled_dot_product_efficient_attention(
+        query, key, value, bias, True, scale=scale
+    )
+    return attended, logsumexp[:, :, : query.shape[2]]  # The kernel pads it.
 
 
 def configure_compiler(most_graphs: int) -> None:

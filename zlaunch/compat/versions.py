@@ -85,7 +85,10 @@ PRIVATE_NAMES = {
     ),
     "peft.tuners.tuners_utils:": "check_target_module_exists",
     "peft.utils:": "set_additional_trainable_modules",
-    "torch:": "_dynamo _functorch _softmax_backward_data",
+    "torch:": (
+        "_dynamo _functorch _scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention_for_cpu "
+        "_softmax_backward_data"
+    ),
     "torch:Tensor": "_base _version",
     "torch:_C": (
         "_current_graph_task_id _disabled_torch_function_impl _storage_Use_Count DisableTorchFunctionSubclass"

@@ -98,6 +98,14 @@ class TokenLosses:
             tokens = inputs["input_ids"]
             return self._losses(inputs | extra(tokens), places - 1, tokens.flatten()[places])
 
+    def last_logits(self, rows: list[list[int]], device: torch.device) -> torch.Tensor:
+        """The logits of the token that follows each row. The rows are padded."""
+        longest = max(map(len, rows))
+        last = upload(torch.tensor([number * longest + len(row) - 1 for number, row in enumerate(rows)]), device)
+        unscored = replace(self, transform=None, score=lambda logits, _targets: logits)
+        with self._padded_inputs(rows, device) as inputs:
+            return unscored._losses(inputs, last, last)
+
     def _split_losses(self, rows: list[list[int]], places: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Each rank scores what its own tokens predict, which may be the next rank's first. All get every loss."""
         group = self.group

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from transformers import PreTrainedModel
@@ -96,6 +97,47 @@ def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[lis
     cache = 2 * head_width * ((layers + 1) * key_heads + heads) * min(prompt + new_tokens, position_limit(model.config))
     prefill = prompt * (8 * width + 3 * inner_width)
     return len(prompts) * ((cache + prefill) * dtype.itemsize + config.vocab_size * 16)
+
+
+class DecodingBytes(NamedTuple):
+    """What a batch of a rollout holds for each of its parts."""
+
+    token: int  # its keys and values
+    prefill: int  # one block's work on a prompt's token
+    pair: int  # a mask's or the scores' entry for two of a prompt's tokens
+    row: int  # its logits, their copies and its recurrent states
+    step_work: int  # one layer's work on a token that a new one sees
+    shares_prompts: bool
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, dtype: torch.dtype, shares_prompts: bool) -> Self:
+        config = model.config.get_text_config()
+        layers, width, heads, key_heads, head_width, inner_width = Shape.of(config)
+
+        def setting(*names: str) -> int:
+            return next((value for name in names if isinstance(value := vars(config).get(name), int)), 0)
+
+        # Latent attention's keys and values are counted as they are after their projection.
+        latent = setting("qk_nope_head_dim") + setting("qk_rope_head_dim") + setting("v_head_dim")
+        of_layer = (heads * latent if setting("kv_lora_rank") else 2 * key_heads * head_width) * dtype.itemsize
+        state = setting("linear_num_value_heads") * setting("linear_key_head_dim") * setting("linear_value_head_dim")
+        state += 2 * width * setting("mamba_d_state", "ssm_state_size", "state_size")
+        holds_scores = attention_implementation(config).startswith("eager")
+        return cls(
+            token=layers * of_layer,
+            prefill=(8 * width + 3 * inner_width) * dtype.itemsize,
+            pair=0 if shares_prompts else heads * 3 * FP32 if holds_scores else 1 + dtype.itemsize,
+            row=config.vocab_size * (dtype.itemsize + 6 * FP32) + layers * state * FP32,
+            # The stock cache copies a layer as rows leave, and may repeat it for every head.
+            step_work=heads * 3 * FP32 + (0 if shares_prompts else of_layer * (1 + heads // key_heads)),
+            shares_prompts=shares_prompts,
+        )
+
+    def of_batch(self, prompts: int, longest: int, rows: int, steps: int) -> int:
+        """Its `rows` continue `prompts` of up to `longest` tokens, by so many `steps`."""
+        cached = (prompts if self.shares_prompts else rows) * longest + rows * steps
+        prefill = prompts * longest * (self.prefill + longest * self.pair)
+        return cached * self.token + max(prefill, rows * (longest + steps) * self.step_work) + rows * self.row
 
 
 def _traced(

@@ -6,6 +6,7 @@ A group of ranks may split the sequence. Each rank then attends over all of it, 
 
 import itertools
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -46,6 +47,7 @@ LONGEST_MASKED = 2048  # Up to this length, SDPA may get a row's whole mask, whi
 BY_ROW = "_by_row"  # the suffix under which the packed attention functions are registered
 
 MaskMaker = Callable[[Callable[..., Any], dict[str, Any]], Any]  # It gets the stock mask function, and its arguments.
+KeyStore = Callable[[nn.Module, torch.Tensor, torch.Tensor], None]  # It gets a layer, and its keys and values.
 _MASK_MAKER: ContextVar[MaskMaker | None] = ContextVar("mask maker", default=None)
 
 
@@ -57,7 +59,7 @@ def packing_obstacle(model: PreTrainedModel, has_images: bool) -> str | None:
         return "the model's remote code might mix packed sequences"
     if model.config.model_type not in PACKABLE:
         return f"{model.config.model_type} is not known to keep packed sequences apart"
-    if attention_implementation(model.config) not in ("sdpa", "eager"):
+    if attention_implementation(model.config).removesuffix(BY_ROW) not in ("sdpa", "eager"):
         return "only sdpa and eager attention keep packed sequences apart"
     return None
 
@@ -69,6 +71,7 @@ def packed_inputs(
     device: torch.device,
     kernels: AttentionKernels | None = None,
     group: SequenceGroup = ALONE,
+    store: KeyStore | None = None,
 ) -> Iterator[dict[str, Any]]:
     """This rank's inputs for one call of `model`, which must be made inside. `kernels` replace those of `device`."""
     attend_by_row(model.config)
@@ -79,7 +82,7 @@ def packed_inputs(
     # Without a mask, transformers would wait for the device to find the rows, and then mask the whole square.
     inputs = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
     with (
-        masks_from(partial(_packed_mask, lengths, kernels, group)),
+        masks_from(partial(_packed_mask, lengths, kernels, group, store)),
         packed_rope(model, lengths, held_of_each(lengths, group)),
     ):
         yield {name: upload(values, device) for name, values in inputs.items()}
@@ -111,6 +114,7 @@ def _packed_mask(
     lengths: list[int],
     kernels: AttentionKernels | None,
     group: SequenceGroup,
+    store: KeyStore | None,
     stock: Callable[..., Any],
     settings: dict[str, Any],
 ) -> "RowMasks":
@@ -122,12 +126,23 @@ def _packed_mask(
         is_causal=settings.get("allow_is_causal_skip", True),
         window=settings.get("local_size"),
         group=group,
+        store=store,
     )
 
 
 def _eager_attention(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
     """The eager attention that each architecture has beside its layers, with its soft-capping or sinks."""
     return sys.modules[type(layer).__module__].eager_attention_forward(layer, *arguments, **options)
+
+
+class OwnAttention(ABC):
+    """Stands in for a mask, and does the attention itself."""
+
+    @abstractmethod
+    def attend(
+        self, layer: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
+    ) -> torch.Tensor:
+        """From (rows, heads, tokens, width) to (rows, tokens, heads, width)."""
 
 
 @dataclass
@@ -143,6 +158,7 @@ class RowMasks:
     group: SequenceGroup = ALONE  # It comes with the mask, since no context is set when a block is recomputed.
     is_symmetric: bool = False  # True for an encoder with no further pattern. Its window reaches as far each way.
     batch: int = 1  # Padded rows lie side by side, and count as one length.
+    store: KeyStore | None = None  # a KV cache that this call fills
 
     @cached_property
     def bounds(self) -> torch.Tensor:
@@ -178,9 +194,13 @@ def _packed_attention(
     **options: Any,
 ) -> Any:
     """An attention function for transformers. `stock` is the one that it replaces."""
+    if isinstance(attention_mask, OwnAttention):
+        return attention_mask.attend(layer, query, key, value, options), None
     if not isinstance(attention_mask, RowMasks):
         return stock(layer, query, key, value, attention_mask, **options)
     rows = attention_mask
+    if rows.store:
+        rows.store(layer, key, value)
     group = rows.group
     if group.size == 1:
         return _attention_by_row(stock, layer, query, key, value, rows, options), None

@@ -5,6 +5,7 @@ those of its whole micro-batch, and a rank that holds only its beginning would t
 """
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -43,6 +44,17 @@ def padded_rope(model: PreTrainedModel, lengths: Sequence[int]) -> AbstractConte
         return _joined([rope(row.clamp(max=length - 1)) for row, length in zip(rows, lengths, strict=True)], -3)
 
     return _replacing_angles(model, max(lengths), by_row)
+
+
+def same_rope_until(model: PreTrainedModel, length: int) -> int:
+    """How long a row of this length can grow and keep its frequencies, and so its cached keys."""
+    module = getattr(model.get_decoder(), "rotary_emb", None)
+    threshold = _threshold(module)
+    if threshold is None:
+        return sys.maxsize
+    if length < threshold:
+        return threshold - 1
+    return sys.maxsize if length > threshold and getattr(module, "rope_type", None) == "longrope" else length
 
 
 def _replacing_angles(
