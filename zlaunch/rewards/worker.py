@@ -53,7 +53,9 @@ class Worker:
             for number, function, call in calls:
                 if not function.is_async:
                     self._call(number, function, call)
-            waiting = [self._call_async(number, function, call) for number, function, call in calls if function.is_async]
+            waiting = [
+                self._call_async(number, function, call) for number, function, call in calls if function.is_async
+            ]
             self._loop.run_until_complete(asyncio.gather(*waiting))
 
     def _call(self, number: int, function: Function, call: Call) -> None:
@@ -107,7 +109,7 @@ def _files_of(function: Function) -> list[str]:
 
 
 def _outlive_stop_signals() -> None:
-    """A scheduler signals every process, and the rank must still get its rewards. What a function starts can be ended."""
+    """A scheduler signals every process, and the rank must still get its rewards. Child processes can be ended."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A rank blocks them.

@@ -14,6 +14,7 @@ from zlaunch.spec.entries import is_control_folder
 from zlaunch.spec.frozen import frozen_models
 from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.patterns import bad_patterns
+from zlaunch.spec.rewards import reward_paths, reward_problems
 from zlaunch.spec.schema import ALPHA, SCRIPT, ModelSpec, PriorSpec, Spec, is_jinja
 
 Problems = Iterator[tuple[Key, str]]
@@ -35,6 +36,7 @@ def problems(spec: Spec) -> Problems:
     yield from optimizer_problems(spec)
     yield from _other_tasks_keys(spec)
     yield from adapter_problems(spec)
+    yield from reward_problems(spec.grpo)
     yield from _clashes(spec)
     yield from _long_rows(spec)
     yield from _frozen_models(spec)
@@ -69,6 +71,7 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
     yield from ((_key(frozen.key_for("path")), frozen.model.path) for frozen in frozen_models(spec))
     yield from ((("model", "parts", name), place) for name, place in spec.model.parts.items())
     yield from ((("data", "control"), place) for place in filter(is_control_folder, spec.data.control))
+    yield from reward_paths(spec.grpo)
     for key, entry in keyed_entries(spec.data):
         yield key, entry.path
         yield from (((*key, "control"), place) for place in filter(is_control_folder, entry.control or ()))

@@ -26,7 +26,11 @@ def reward_entries(grpo: GrpoSpec) -> list[RewardSpec]:
     taken = {entry.name for entry in map(_as_section, grpo.rewards)}
     for entry in map(_as_section, grpo.rewards):
         if not entry.name:
-            stem = entry.function.rpartition(":")[2].removeprefix("get_") if entry.function else Path(entry.model or "").name
+            stem = (
+                entry.function.rpartition(":")[2].removeprefix("get_")
+                if entry.function
+                else Path(entry.model or "").name
+            )
             names = (f"{stem or 'model'}{f'_{number}' if number > 1 else ''}" for number in range(1, 100))
             entry = entry.but(name=next(name for name in names if name not in taken))
             taken.add(entry.name)

@@ -471,15 +471,21 @@ class RewardSpec(Section):
     """An entry of `grpo.rewards` that has settings of its own."""
 
     function: Text | None = None
-    """A built-in reward, `mine.py:correct` or `package.module:function`."""
+    """A built-in reward (`final_answer`, `format`, `think_format`, `length` or `overlong`), `mine.py:correct` or
+    `package.module:function`."""
     model: Place | None = None
     """In place of `function`: a reward model's hub id or folder."""
+    revision: Text | None = None
+    """A branch, tag or commit of the reward model. Default: main."""
+    quantize: Quantization | None = None
+    """`nf4` keeps the reward model in 4 bits, and `int8` or `fp8` in 8."""
     weight: float = 1.0
-    """Its weight in the sum of the rewards."""
+    """Its weight in the sum of the rewards. At 0, it is only measured."""
     name: Text | None = None
     """What metrics.jsonl calls it. Default: the function's or the model's name."""
     options: dict[str, Any] = {}
-    """The settings of a built-in reward, or the arguments of a function that returns one."""
+    """The settings of a built-in reward, the arguments of a class or function that makes one, or further keywords for
+    each call."""
 
 
 class GrpoSpec(Section):

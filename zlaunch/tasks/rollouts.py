@@ -1,6 +1,6 @@
 """Rollouts: what a task works out with its models before a step's examples are split, as GRPO does its completions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
@@ -8,6 +8,7 @@ from torch import nn
 
 from zlaunch.api import Runner, Value
 from zlaunch.data.batches import Examples
+from zlaunch.run.completions import Scored
 from zlaunch.tensors.reader import TensorStream
 
 
@@ -49,6 +50,7 @@ class Rollout:
     loss: float = 0  # in validation, the part of that sum which is known without a pass
     measures: Mapping[str, Mean] = field(default_factory=dict)  # for metrics.jsonl, unless they have no terms
     counts: Mapping[str, int] = field(default_factory=dict)  # what it counts of a step, beside its rows
+    shown: Sequence[Scored] = ()  # a step's best and worst completions, for the report
 
     @classmethod
     def of(cls, examples: Examples) -> Self:

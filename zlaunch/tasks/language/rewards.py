@@ -30,7 +30,14 @@ KEY = "grpo.rewards"
 AGREE_SECONDS = 0.5  # The ranks meet this often while they wait, so that no collective times out.
 DONE, BUSY, FAILED = range(3)
 # With these, a library in a reward's process would try to join the job's ranks.
-_OF_THE_RANKS = ("LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_USE_DEEPSPEED")
+_OF_THE_RANKS = (
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "ACCELERATE_USE_DEEPSPEED",
+)
 
 
 class PromptGroup(NamedTuple):
@@ -126,7 +133,7 @@ class Rewards:
     def _call_functions(
         self, groups: Sequence[PromptGroup], step: int, runner: RolloutRunner
     ) -> dict[tuple[int, str], Result]:
-        """Each result, by its group's index and its reward's name. A call has one whole group, on any number of ranks."""
+        """Each result, by its group's index and its reward's name. A call always has one whole group."""
         if not self._functions:
             return {}
         if not self._process:
@@ -141,7 +148,9 @@ class Rewards:
         own = shares[runner.rank]
         self._process.submit([(number, self._call(groups[at], step)) for number, at in own])
         when = f"step {step:,}" if step else "validation"
-        failures = [f"{groups[at].where}, in {when}: the reward {self._functions[number].function}" for number, at in own]
+        failures = [
+            f"{groups[at].where}, in {when}: the reward {self._functions[number].function}" for number, at in own
+        ]
         spec = self._task.spec
         assert spec.grpo
         # After launch.timeout, the launcher would end the job without a name or a checkpoint.
