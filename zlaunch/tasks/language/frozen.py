@@ -27,6 +27,8 @@ class FrozenFiles:
             data=DataSpec(),
             eval=EvalSpec(),
             lora=None,
+            grpo=None,
+            distill=None,
         )
         with source.blamed():
             self.folder = Path(folder) if folder else fetch_side_files(source.model)

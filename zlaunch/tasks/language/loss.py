@@ -58,6 +58,40 @@ class LogitTransform:
         return (logits / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
 
 
+@dataclass(frozen=True)
+class Head:
+    """Some tokens' logits, as the factors that they are still to be computed from."""
+
+    hidden: torch.Tensor  # With no `weight`, these are the logits themselves.
+    weight: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    transform: LogitTransform = LogitTransform()
+    added: torch.Tensor | None = None  # what the token rows that train add to the logits of `ids`
+    ids: torch.Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
+
+    def logits(self, tokens: slice, vocabulary: slice) -> torch.Tensor:
+        """A new fp32 tensor. A head with `added` must be asked for all of the vocabulary."""
+        if self.weight is None:
+            return self.hidden[tokens, vocabulary].to(torch.float32, copy=True)
+        bias = None if self.bias is None else self.bias[vocabulary]
+        logits = _linear(self.hidden[tokens], self.weight[vocabulary], bias).float()
+        if self.added is not None and self.ids is not None:
+            logits.index_add_(1, self.ids, self.added[tokens].float())
+        return self.transform(logits)
+
+
+FusedScore = Callable[[Head, torch.Tensor], torch.Tensor]  # It gets the targets too, and gives a value or row for each.
+
+
+def fused_cross_entropy(head: Head, targets: torch.Tensor) -> torch.Tensor:
+    factors = (head.hidden, head.weight, head.bias, head.added, head.ids)
+    return _ChunkedCrossEntropy.apply(*factors, targets, head.transform, torch.is_grad_enabled())
+
+
 def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
@@ -75,8 +109,9 @@ class TokenLosses:
     packs: bool = False
     transform: LogitTransform | None = None  # Where it is known, the head works in chunks.
     kernels: AttentionKernels | None = None  # for a trace, those of the device that is planned for
-    score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = cross_entropy  # Another needs `transform` to be None.
+    score: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = cross_entropy  # where `transform` is None
     group: SequenceGroup = ALONE  # the ranks that split the packed rows
+    fused_score: FusedScore = fused_cross_entropy  # where it is known
 
     def observe_head(self, device: torch.device) -> None:
         """Finds `transform` out. It calls the model, so the weights must be loaded."""
@@ -141,7 +176,7 @@ class TokenLosses:
 
         with (self.model.get_output_embeddings() or nn.Identity()).register_forward_pre_hook(narrow, prepend=True):
             if self.transform:
-                with _fused_head(self.model, self.transform, targets) as losses:
+                with _fused_head(self.model, self.transform, self.fused_score, targets) as losses:
                     logits_of(self.model, inputs)
                 return losses[0]
             logits = logits_of(self.model, inputs).flatten(0, 1)
@@ -183,9 +218,9 @@ def _observed_transform(model: PreTrainedModel, inputs: dict[str, Any]) -> Logit
 
 @contextmanager
 def _fused_head(
-    model: PreTrainedModel, transform: LogitTransform, targets: torch.Tensor
+    model: PreTrainedModel, transform: LogitTransform, score: FusedScore, targets: torch.Tensor
 ) -> Iterator[list[torch.Tensor]]:
-    """Inside, the head puts the cross-entropy of each of `targets` into the list, and the model gets a blank.
+    """Inside, the head puts the `score` of each of `targets` into the list, and the model gets a blank.
 
     The head is still called once, however many chunks it takes, so every rank gathers its weights equally often.
     """
@@ -195,9 +230,7 @@ def _fused_head(
     def forward(
         layer: nn.Linear, hidden: torch.Tensor, added: torch.Tensor | None = None, ids: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return _ChunkedCrossEntropy.apply(
-            hidden[0], layer.weight, layer.bias, added, ids, targets, transform, torch.is_grad_enabled()
-        )
+        return score(Head(hidden[0], layer.weight, layer.bias, transform, added, ids), targets)
 
     def with_rows(layer: TokenRows, hidden: torch.Tensor) -> torch.Tensor:
         added = None if layer.disable_adapters else layer.added_logits(hidden[0])
@@ -294,7 +327,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None, None
 
 
-def _linear(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> torch.Tensor:
+def _linear(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None = None
+) -> torch.Tensor:
     return torch.mm(hidden, weight.T, out=out) if bias is None else torch.addmm(bias, hidden, weight.T, out=out)
 
 
