@@ -398,6 +398,7 @@ def count_rows(cache: TokenCache, names: str, max_length: int, key: str, progres
     skipping = np.flatnonzero(cache.column("skipped_answers"))
     note(skipping, "have an answer that is not trained, since it is empty or opens the chat")
     rewritten = np.flatnonzero(np.diff(cache.column("follows").astype(int)) > 0)
+    rewritten = rewritten[pyarrow.compute.is_null(cache.table.data.column("values")).to_numpy()[rewritten]]  # not sides
     note(rewritten, "train as several sequences, since the chat template rewrites their earlier answers")
     if unused := cache.flat("unused").unique().to_pylist():
         progress.note(f"These columns of {names} are not trained on: {some_of(unused, 10)}. See data.columns.")

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from zlaunch.cache import file_digest
 from zlaunch.data.text.chat import ChatSequences, TextTokenizer, Tokens, TokenSequence
 from zlaunch.data.text.layouts import KEPT, UNUSED, Chat, Document, NoQuestion, PromptCompletion, RowFormat, Unanswered
-from zlaunch.data.text.rows import BadRow, Part, Row, Turn, inlined, without_reasoning
+from zlaunch.data.text.rows import DESIRABLE, BadRow, Part, Row, Turn, inlined, without_reasoning
 from zlaunch.data.text.template import QUESTION, ChatTemplate, words_in
 from zlaunch.data.text.vision import Vision
 from zlaunch.errors import UsageError
@@ -39,7 +39,7 @@ FEATURES = Features(
     image_counts=List(Value("int32")),  # of each sequence
     images=List(Value("string")),
     image_digests=List(Value("string")),
-    follows=Value("bool"),  # whether it is a further sequence of the same chat, and so in the same split
+    follows=Value("bool"),  # whether it is a further record of the same chat or pair, and so in the same split
     size=Value("int32"),
     targets=Value("int32"),
     chat=Value("bool"),
@@ -353,8 +353,11 @@ class RowEncoder:
 def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowFormat, as_chat: bool) -> Iterator[Row]:
     """The row's records. There is at least one, so that a row with nothing to learn from is counted."""
     try:
+        side_values = row_format.side_values(row) if row_format.side_values else []
         sides = [encoder(side, as_chat) for side in row_format.parse(row)]
-        outcome = _outcome(sides, encoder.data.overflow)
+        # What an answer's label is about may lie past the cut.
+        overflow = "drop" if side_values and encoder.data.overflow != "truncate" else encoder.data.overflow
+        outcome = _outcome(sides, overflow)
         values = {"values": json.dumps(row_format.values(row))} if row_format.values and outcome not in DROPPED else {}
     except NoQuestion:
         sides = [EncodedRow()]
@@ -375,6 +378,10 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
     sequences = [sequence for side in sides for sequence in side.sequences]
     if not is_kept:
         yield _record([]) | common | about_row
+    elif side_values:
+        for number, (side, own) in enumerate(zip(sides, side_values, strict=True)):
+            record = _record(side.sequences) | {"targets": 1, "values": json.dumps(own)}
+            yield record | common | (_NOT_FIRST | {"follows": True} if number else about_row)
     elif row_format.is_one_target:
         split = sum(len(sequence.tokens) for sequence in sides[0].sequences)
         yield _record(sequences) | {"split": split, "targets": 1} | sides[0].fields | values | common | about_row
@@ -391,17 +398,19 @@ def image_prompts(record: Row) -> list[tuple[str, list[str]]]:
 
 
 def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, bool]]:
-    """The record's text in pieces, each with whether it is trained. A pair's sequences have headings."""
+    """The record's text in pieces, each with whether it is trained. Good and bad answers have headings."""
 
     def decode(tokens: list[int]) -> str:
         return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     pieces: list[tuple[str, bool]] = []
+    is_desirable = json.loads(record.get("values") or "{}").get(DESIRABLE)
     done = 0
     for length in record["lengths"]:
         tokens, trained = (record[name][done : done + length] for name in ("tokens", "trained"))
-        if len(record["lengths"]) > 1:
-            heading = "(chosen)" if done < record["split"] else "(rejected)"
+        if len(record["lengths"]) > 1 or is_desirable is not None:
+            of_a_pair = "(chosen)" if done < record["split"] else "(rejected)"
+            heading = {True: "(desirable)", False: "(undesirable)", None: of_a_pair}[is_desirable]
             pieces.append((f"\n{heading}\n" if pieces else f"{heading}\n", False))
         start = 0
         for is_trained, run in itertools.groupby(trained):

@@ -8,6 +8,7 @@ from zlaunch.data.readers.files import folded
 from zlaunch.data.text.layouts import (
     ANSWERS,
     FORMATTED,
+    LABELS,
     KEPT,
     NO_VISION,
     QUESTIONS,
@@ -101,13 +102,13 @@ class EntryColumns(Columns):
         return selected | {"prompt": prompt, FORMATTED: True, UNUSED: [free[ours] for ours in unused]}
 
     def _answers(self, free: dict[str, str], row: Row) -> dict[str, str]:
-        """The file's column for the completion, or for each side of a pair."""
+        """The file's column for the completion, or for each side of a pair, and for what is said of the answer."""
         if self.row_format.keeps_columns:
             return {name: free[name] for name in ("completion", "output") if name in free}
-        if not self.row_format.has_completion:
-            if not free.keys() >= set(SIDES):
-                raise BadRow(f"its columns ({some_of(row, 10)}) lack chosen or rejected. Map yours with `columns`.")
+        if free.keys() >= set(SIDES) and self.row_format.layout_of(SIDES):
             return {side: free[side] for side in SIDES}
+        if not self.row_format.has_completion:
+            raise BadRow(f"its columns ({some_of(row, 10)}) lack chosen or rejected. Map yours with `columns`.")
         if "label" in free and self.row_format.layout_of(["prompt", "label"]):
             return {"label": free["label"]}
         found = [name for name in ANSWERS if name in free]
@@ -119,7 +120,8 @@ class EntryColumns(Columns):
                 f"it is not clear which of its columns ({some_of(row, 10)}) answers the `prompt_format`. "
                 "Map that one to completion with `columns`."
             )
-        return {"completion": free[found[0]]}
+        labels = {"label": free[name] for name in LABELS if name in free and self.row_format.side_values}
+        return {"completion": free[found[0]]} | labels
 
     def _with_replacements(self, cell: Any) -> Any:
         if isinstance(cell, str):

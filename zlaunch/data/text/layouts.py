@@ -21,6 +21,7 @@ from zlaunch.data.text.rows import (
     function_of,
     holds_turns,
     is_empty,
+    label_of,
     objects_of,
     shown,
     text_of,
@@ -49,6 +50,14 @@ BESIDE_A_QUESTION = {"context": "input", "system_prompt": "system"}
 # In some datasets, `reasoning` is no thought, but says whether the answer has one.
 SWITCHES = ("on", "off", "true", "false", "yes", "no", "low", "medium", "high", "none", "0", "1")
 MEDIA = ("audio", "audios", "video", "videos")
+LABELS = ("label", "kto_tag")  # The second is LlamaFactory's name.
+WHAT_A_TASK_TAKES = {
+    "sft": "answers that are all good",
+    "dpo": "preferences",
+    "kto": "answers that are marked good or bad",
+    "reward": "answers with a score",
+    "grpo": "prompts with no answer",
+}
 _PROMPT_COLUMNS = {"prompt", "instruction", "messages", "conversations"}
 OF_ANY_CHAT = {"system", "image", *_CHAT_ONLY}
 
@@ -174,6 +183,7 @@ class RowFormat:
     imitates: bool = True  # whether every answer is taught as a good one, so that rows marked as bad are refused
     is_one_target: bool = False  # whether a row is one record and one term of the loss, rather than each token a term
     values: Callable[[Row], Row] | None = None  # further JSON values of such a row that its task reads, such as a score
+    side_values: Callable[[Row], list[Row]] | None = None  # With these in their place, each side is its own record.
     keeps_columns: bool = False  # whether `values` gets every column, with its own type, and a row needs no answer
 
     def layout_of(self, names: Iterable[str]) -> str | None:
@@ -211,6 +221,20 @@ PREFERENCE_ROWS = RowFormat(
 )
 
 
+def suited_task(row: Row) -> str | None:
+    """The task that a file's row is usually meant for, by the usual names of its columns."""
+    cells = {folded(name): value for name, value in row.items() if not is_empty(value)}
+    if PREFERENCE_ROWS.layout_of(cells):
+        return "dpo"
+    asks = cells.keys() & {*QUESTIONS}
+    if not (cells.keys() & {"messages", "conversations"} or (asks and cells.keys() & {*ANSWERS})):
+        # An answer whose cell is empty, or whose name is unusual, does not make a row a bare prompt.
+        return "grpo" if asks and len(row) == 1 else None
+    if any(label_of(cells.get(name)) is not None for name in LABELS):
+        return "kto"
+    return "reward" if "score" in cells else "sft"
+
+
 class Columns:
     """Maps a file's column names to those of the layouts, whatever their letter case.
 
@@ -231,6 +255,7 @@ class Columns:
 
     def is_header(self, names: Iterable[str]) -> bool:
         ours = {self._renaming.get(name, name) for name in map(folded, names)}
+        ours |= {"label"} if "kto_tag" in ours else set()
         has_usual_names = (ours & {*QUESTIONS} and ours & {*ANSWERS}) or any(map(ours.issuperset, SPEAKERS))
         if self.row_format.keeps_columns and ours & {*QUESTIONS}:
             return True
@@ -247,10 +272,11 @@ class Columns:
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         if not layout:
             known = "; ".join(" + ".join(sorted(needed, reverse=True)) for needed in self.row_format.required.values())
-            preferences = " For preferences, write `task: dpo`." if cells.keys() >= set(SIDES) else ""
+            task = None if self._renaming else suited_task(cells)
+            advice = f" For {WHAT_A_TASK_TAKES[task]}, write `task: {task}`." if task else ""
             raise BadRow(
                 f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
-                f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{preferences}"
+                f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{advice}"
             )
         selected = {ours: cells[theirs] for ours, theirs in names.items()}
         if self._no_images and not all(is_empty(selected.get(name)) for name in ("images", "image")):
@@ -274,15 +300,18 @@ class Columns:
             del names["reasoning"]
         if "functions" in free and "messages" in names:  # OpenAI's older name
             names.setdefault("tools", "functions")
+        if "kto_tag" in free:
+            names["label"] = "kto_tag"
         names |= mapped
         row_format = self.row_format
         # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
         layout = row_format.layout_of(mapped) or row_format.layout_of(names)
-        is_alpaca = layout == "alpaca" if row_format.has_completion else "instruction" in names
-        if not row_format.has_completion and not names.keys() & _PROMPT_COLUMNS:
+        has_completion = row_format.has_completion and layout not in PREFERENCE_ROWS.required
+        is_alpaca = "instruction" in (row_format.required.get(layout or "", ()) if has_completion else names)
+        if not has_completion and not names.keys() & _PROMPT_COLUMNS:
             names = _with_question(names, free)
             layout = layout or row_format.layout_of(names)
-        elif row_format.has_completion and not layout:
+        elif has_completion and not layout:
             names = _with_usual_name(_with_question(names, free), "completion", ANSWERS, free)
             names |= next(({"prompt": q, "completion": a} for q, a in SPEAKERS if q in free and a in free), {})
             if "history" in names and row_format.layout_of(names):  # Only alpaca has a place for it.
@@ -309,10 +338,10 @@ class Columns:
             raise refusal("it has `rejected_images`, and both sides of a pair see the same images.", "rejected_images")
         if not self.row_format.imitates or "text" in selected:
             return
-        for name in ("label", "kto_tag"):
+        for name in LABELS:
             if name in unused and flag_of(unused[name]) is False:
-                why = f"its `{name}` marks a bad answer, as in data for KTO, and `task: sft` would teach that answer."
-                raise refusal(f"{why} Remove such rows.", name)
+                why = f"its `{name}` marks a bad answer, as in data for KTO, and this task would teach that answer."
+                raise refusal(f"{why} Write `task: kto`, or remove such rows.", name)
         rejected = [name for name in ("rejected", "rejected_response", "rejected_messages") if name in unused]
         is_chosen_side = "chosen" in self._renaming or unused.get("chosen", ()) in selected.values()
         if rejected and not is_chosen_side:

@@ -37,6 +37,7 @@ _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)}
 _BEGINS_AN_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
 _BEGINS_A_TURN = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 
+DESIRABLE = "desirable"  # among a record's values: whether its answer is a good one
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 _EMPTY_THOUGHT = re.compile(rf"^\s*({THINK_OPEN})?\s*{THINK_CLOSE}\s*")
@@ -124,6 +125,11 @@ def objects_of(value: Any, name: str) -> list[Row]:
 def flag_of(value: Any) -> bool | None:
     """Whether the value says yes or no, as a number, a boolean or the text of one. None if it says neither."""
     return {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}.get(folded(str(value)))
+
+
+def label_of(value: Any) -> bool | None:
+    """Whether a row's label marks its answer as good or as bad. None if it does neither."""
+    return {"yes": True, "no": False}.get(folded(str(value)), flag_of(value))
 
 
 def turns_of(cell: Any, name: str, role_of_text: str | None = None) -> list[Turn]:

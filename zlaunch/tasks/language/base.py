@@ -260,7 +260,7 @@ class LanguageTask(Task):
 
     def _open_data(self) -> None:
         self.examples, self.validation = data.open_examples(self.spec, self._data)
-        self._validation_text = self.validation
+        self._training_text, self._validation_text = self.examples, self.validation  # with no images loaded
         vision = self.tokenization.vision
         if self.has_images and vision:
             self.examples = data.with_images(self.examples, vision)

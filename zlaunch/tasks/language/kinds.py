@@ -107,6 +107,6 @@ def _kind_for(spec: Spec, config: PreTrainedConfig) -> Kind:
         )
     if kind is SEQ2SEQ and config.model_type in UNUSUAL_DECODERS:
         raise UsageError(f"{model}, whose decoder needs a loss of its own. Write a custom task.", "model.path")
-    if not kind or (kind is SEQ2SEQ and spec.task_row.sequences > 1):
+    if not kind or (kind is SEQ2SEQ and spec.task_row.unit != "tokens"):
         raise UsageError(f"{model}, and this task needs a causal language model.", "model.path")
     return kind
