@@ -143,9 +143,12 @@ TASKS = {
         LANGUAGE,
         section="grpo",
         extra_keys={"train.reference"},
-        refused_keys={"train.batch_tokens"},
+        refused_keys={"train.batch_tokens", "data.overflow", "eval.report_rows"},
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,
+        columns=COLUMNS
+        - {"image", "images", "text", "chosen", "rejected", "rejected_response", "reasoning", *_OF_CLASSIFIERS},
+        columns_advice="Map yours to prompt, and an answer to completion. Rewards get every column by its own name.",
     ),
     "classify": TaskRow(
         "zlaunch.tasks.language.classify:Classify",

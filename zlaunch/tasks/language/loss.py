@@ -53,6 +53,10 @@ class LogitTransform:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        """This, and then a division by the temperature, which also lowers the cap."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
     def slope(self, logits: torch.Tensor) -> torch.Tensor | float:
         """The derivative, from the transformed `logits`."""
         return (logits / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
