@@ -8,8 +8,8 @@ from zlaunch.data.readers.files import folded
 from zlaunch.data.text.layouts import (
     ANSWERS,
     FORMATTED,
-    LABELS,
     KEPT,
+    LABELS,
     NO_VISION,
     QUESTIONS,
     SIDES,
@@ -120,8 +120,8 @@ class EntryColumns(Columns):
                 f"it is not clear which of its columns ({some_of(row, 10)}) answers the `prompt_format`. "
                 "Map that one to completion with `columns`."
             )
-        labels = {"label": free[name] for name in LABELS if name in free and self.row_format.side_values}
-        return {"completion": free[found[0]]} | labels
+        label = next((free[name] for name in LABELS if name in free and self.row_format.side_values), None)
+        return {"completion": free[found[0]]} | ({"label": label} if label else {})
 
     def _with_replacements(self, cell: Any) -> Any:
         if isinstance(cell, str):
