@@ -63,6 +63,7 @@ def _posters() -> Content:
 STARTERS = {
     "sft": Starter("captain.jsonl", lambda: _packaged("captain.jsonl"), "What is the capital of Spain?"),
     "dpo": Starter("brief.jsonl", lambda: _packaged("brief.jsonl"), "What is the capital of Spain?"),
+    "kto": Starter("rated.jsonl", lambda: _packaged("rated.jsonl"), "What is the capital of Spain?"),
     "diffusion": Starter("posters", _posters, "a flat poster of a green star"),
 }
 
