@@ -25,6 +25,7 @@ from zlaunch.models.side_files import amend_config, copy_files, files_in
 from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec, paths
+from zlaunch.spec.rewards import reward_entries
 from zlaunch.tensors.reader import TensorStream, WeightLayout, size_of
 from zlaunch.tensors.writer import staged
 
@@ -163,6 +164,10 @@ def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
         facts["model"] = model
     if spec.is_pipeline:  # A result draws best at the sizes and the frame rate that it trained at.
         facts["data"] = spec.data.model_dump(include={"resolution", "frames", "fps"}, exclude_none=True)
+    if spec.grpo:
+        facts["grpo"] = spec.grpo.model_dump(exclude={"reward_timeout"})
+        facts["grpo"]["rewards"] = {entry.name: entry.weight for entry in reward_entries(spec.grpo)}
+        outcome = {key: value for key, value in outcome.items() if "loss" not in key.split("_")}  # The reward tells.
     return facts | {"zero": {"stage": spec.zero.stage}, "outcome": outcome}
 
 

@@ -112,15 +112,27 @@ def eval_measures(values: Mapping[str, Any]) -> dict[str, str]:
     return {key: key.removeprefix("eval_").replace("_", " ") for key in keys}
 
 
+def is_rewarded(values: Mapping[str, Any]) -> bool:
+    """Whether a line or summary is of a run that maximizes a reward. Its validation loss is only minus that reward."""
+    return "reward" in values or "eval_reward" in values
+
+
+def validation_figures(values: Mapping[str, Any]) -> dict[str, str]:
+    """The keys that are shown of an evaluation, each with its name in words."""
+    return ({} if is_rewarded(values) else {"eval_loss": "loss"}) | eval_measures(values)
+
+
 def saved_step(summary: Mapping[str, Any]) -> str:
     """Says which step the result is, and why the run ended. It is empty where there is nothing to tell."""
     sentences = []
+    name, improved = ("reward", "rose") if is_rewarded(summary) else ("loss", "fell")
     if summary.get("stopped_early"):
-        sentences.append(f"Stopped early, after step {summary['steps']:,}, since the validation loss no longer fell.")
+        why = f"the validation {name} no longer {improved}"
+        sentences.append(f"Stopped early, after step {summary['steps']:,}, since {why}.")
     step = summary.get("exported_step")
     best = summary.get("best_step")
     if step and step == best:
-        sentences.append(f"The result is step {step:,}, the best by validation loss.")
+        sentences.append(f"The result is step {step:,}, the best by validation {name}.")
     elif step and best and sentences:
         sentences.append(f"The result is that step, and the best was step {best:,}.")
     return " ".join(sentences)

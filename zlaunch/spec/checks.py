@@ -41,6 +41,7 @@ def problems(spec: Spec) -> Problems:
     yield from _long_rows(spec)
     yield from _frozen_models(spec)
     yield from _distill(spec)
+    yield from _grpo(spec)
     yield from bad_patterns(spec)
     if spec.is_custom:
         yield from _custom_code(spec)
@@ -212,6 +213,22 @@ def _distill(spec: Spec) -> Problems:
         yield (
             ("train", "batch_tokens"),
             "under `distill.on_policy`, a step's tokens are not known ahead. Set `train.batch_size` in its place.",
+        )
+
+
+def _grpo(spec: Spec) -> Problems:
+    if not (grpo := spec.grpo):
+        return
+    # A stored run has the default, which changes nothing.
+    if not grpo.beta and spec.lora and spec.lora.init and spec.train.reference == "base":
+        yield ("train", "reference"), "with no KL term there is no reference. Set `grpo.beta`, or remove it."
+    if grpo.top_k == 1:
+        yield ("grpo", "top_k"), "at `top_k: 1`, all completions of a prompt are the same, and teach nothing. Raise it."
+    if spec.data.max_length and spec.data.max_length <= grpo.max_new_tokens:
+        yield (
+            ("data", "max_length"),
+            f"`data.max_length` holds a prompt and its completion, so it must be over `grpo.max_new_tokens`, "
+            f"which is {grpo.max_new_tokens:,}.",
         )
 
 

@@ -40,12 +40,18 @@ _loss_settings = attrgetter(
 )  # fmt: skip
 # A pipeline's digest of its data has neither the noise nor where captions are cut.
 _pipeline_loss_settings = attrgetter("train.seed", "data.max_length")
-_LOSS_CONTENTS = ("data", "model.training_adapter", "distill.teacher")
+_LOSS_CONTENTS = ("data", "model.training_adapter", "distill.teacher", "grpo.rewards")
 
 
 def _distill_settings(spec: Spec) -> dict[str, Any] | None:
     """The teacher counts by its content, wherever it is."""
     return spec.distill.model_dump(exclude={"teacher", "revision", "trust_remote_code"}) if spec.distill else None
+
+
+def _grpo_settings(spec: Spec) -> tuple[dict[str, Any], int] | None:
+    """All that decides which completions the validation gets, and their rewards."""
+    of_training = {"loss", "beta", "scale_rewards", "mask_truncated", "reward_timeout"}
+    return (spec.grpo.model_dump(exclude=of_training), spec.train.seed) if spec.grpo else None
 
 
 class Damaged(ZlaunchError):
@@ -105,6 +111,7 @@ class RunRecord(BaseModel):
             and len(digests - {None}) < 2
             and all(self.identity.get(key) == other.identity.get(key) for key in _LOSS_CONTENTS)
             and _distill_settings(ours) == _distill_settings(theirs)
+            and _grpo_settings(ours) == _grpo_settings(theirs)
             and _loss_settings(ours) == _loss_settings(theirs)
             and (not ours.is_pipeline or _pipeline_loss_settings(ours) == _pipeline_loss_settings(theirs))
         )

@@ -281,17 +281,20 @@ def validation_warning(loss: float, position: Position, run: RunFolder, spec: Sp
     """The warning, if `loss`, the validation loss at `position`, has risen. It points to the best checkpoint."""
     best = position.best
     before = position.eval_loss_before
-    now = f"{loss:.4f} at step {position.step:,}"
+    # GRPO's validation loss is minus its reward.
+    sign, worsened, extreme = (-1, "reward fell", "highest") if spec.grpo else (1, "loss rose", "lowest")
+    now = f"{sign * loss:.4f} at step {position.step:,}"
     sentences = []
     if before is not None and _has_risen(before, loss):
-        sentences.append(f"The validation loss rose from {before:.4f} before training to {now}.")
+        sentences.append(f"The validation {worsened} from {sign * before:.4f} before training to {now}.")
         if not best or best.eval_loss >= before:
             sentences.append("No step has done better. To try a lower train.learning_rate, add --restart.")
     if best and _has_risen(best.eval_loss, loss):
         if sentences:
-            sentences.append(f"Its lowest in training was {best.eval_loss:.4f}, at step {best.step:,}.")
+            sentences.append(f"Its {extreme} in training was {sign * best.eval_loss:.4f}, at step {best.step:,}.")
         else:
-            sentences.append(f"The validation loss rose from {best.eval_loss:.4f} at step {best.step:,} to {now}.")
+            then = f"{sign * best.eval_loss:.4f} at step {best.step:,}"
+            sentences.append(f"The validation {worsened} from {then} to {now}.")
         if run.checkpoint(best.step).exists():
             command = export_command(run, best.step, spec)
             sentences.append(f"That checkpoint is kept, and this exports it:\n    {command}")

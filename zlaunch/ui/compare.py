@@ -29,6 +29,10 @@ _TOKEN_KEYS = (
     "task", "data.", "distill.", "model.path", "model.revision", "model.chat_template", "model.template_options",
     "model.add_tokens", "model.eos_token", "lora.init", "train.beta",
 )  # fmt: skip
+_REWARD_KEYS = (
+    "grpo.rewards", "grpo.generations", "grpo.max_new_tokens", "grpo.temperature", "grpo.top_p", "grpo.top_k",
+    "grpo.min_p",
+)  # fmt: skip
 # A diffusion model's loss depends on how much noise it is given, and on what is weighted most.
 _NOISE_KEYS = (
     "train.timestep_sampling", "train.timestep_shift", "train.logit_std", "train.loss_weighting", "train.snr_gamma",
@@ -68,6 +72,7 @@ class Comparison:
         settings = {run: dict(flat(stored_spec(record["spec"]).as_written())) for run, record in records.items()}
         keys = _differing(list(settings.values()))
         self.rows: list[Row] = []
+        self._latest: list[dict[str, float | None]] = []
         self._curves: list[dict[str, charts.Curve]] = []
         for run, values in settings.items():
             self._read(run, {key: values.get(key) for key in keys})
@@ -79,6 +84,9 @@ class Comparison:
             self.notes.append(f"The runs differ in {some_of(causes)}, so their losses may not be of the same tokens.")
         elif contents:
             self.notes.append(f"The runs name the same {some_of(contents)}, but its files changed between them.")
+        self._are_rewarded = all(record["spec"].get("grpo") for record in records.values())
+        if self._are_rewarded and (of_rewards := [key for key in keys if key.startswith(_REWARD_KEYS)]):
+            self.notes.append(f"The runs differ in {some_of(of_rewards)}, so their rewards are not measured alike.")
         of_noise = [key for key in keys if key in _NOISE_KEYS]
         trained = [values.get("train.components") or () for values in settings.values()]
         if len({frozenset(NOISE_LEVELS.keys() & parts) for parts in trained}) > 1 and LOW_NOISE in chain(*trained):
@@ -91,13 +99,21 @@ class Comparison:
 
     def table(self) -> list[list[str]]:
         """The header and each run's cells. A column that no run has is left out."""
+        # Where all runs are GRPO's, the table has their rewards. Their validation loss is minus that.
+        name, sign = ("reward", -1) if self._are_rewarded else ("loss", 1)
+
+        def held_out(loss: float | None) -> str:
+            return _number(loss and sign * loss)
+
         columns = {
             "run": [row.run for row in self.rows],
             "status": [row.status for row in self.rows],
             "steps": [f"{row.steps:,}" for row in self.rows],
-            "loss": [_number(row.loss) for row in self.rows],
-            "validation": [_number(row.eval_loss) for row in self.rows],
-            "best": [f"{_number(row.best_eval_loss)} at {row.best_step}" if row.best_step else "" for row in self.rows],
+            name: [_number(latest.get(name)) for latest in self._latest],
+            "validation": [held_out(row.eval_loss) for row in self.rows],
+            "best": [
+                f"{held_out(row.best_eval_loss)} at {row.best_step}" if row.best_step else "" for row in self.rows
+            ],
             "time": [format_duration(row.seconds) for row in self.rows],
             "memory": [decimal(row.peak_memory_bytes) if row.peak_memory_bytes else "" for row in self.rows],
             "differs in": [_overrides(row.settings) for row in self.rows],
@@ -115,12 +131,14 @@ class Comparison:
         if not paths.exists(f"{path.parent}/") or paths.exists(f"{path}/") or is_foreign(path):
             raise UsageError(f"{path} is another program's file, or has no folder. Name another with --out.")
         plotted = sorted(sorted(range(len(self.rows)), key=lambda index: _rank(self.rows[index]))[:MOST_PLOTTED])
-        lines = {name: [self._curves[index].get(name) for index in plotted] for name in ("eval_loss", "loss")}
+        figure = "reward" if self._are_rewarded else "loss"
+        lines = {name: [self._curves[index].get(name) for index in plotted] for name in (f"eval_{figure}", figure)}
         page = template("compare.html.jinja").render(
             table=self.table(),
             styles={index: charts.line_style(place) for place, index in enumerate(plotted)},
-            plots={name: charts.overlaid(curves, name == "loss") for name, curves in lines.items() if any(curves)},
+            plots={name: charts.overlaid(curves, name == figure) for name, curves in lines.items() if any(curves)},
             notes=self.notes,
+            figure=figure,
         )
         try:
             with atomic_write(path) as draft:
@@ -151,6 +169,7 @@ class Comparison:
             settings=settings,
         )
         self.rows.append(row)
+        self._latest.append(latest)
         self._curves.append(curves)
 
 

@@ -20,7 +20,7 @@ from rich.progress import Progress as Bars
 from rich.text import Text
 
 from zlaunch.progress import Progress
-from zlaunch.run.metrics import eval_measures, processed, saved_step
+from zlaunch.run.metrics import is_rewarded, processed, saved_step, validation_figures
 from zlaunch.ui.text import format_count, format_duration, labelled, plural, printable
 
 PLAIN_LINE_SECONDS = 30  # When piped, a long run prints a step this often. metrics.jsonl has them all.
@@ -126,9 +126,9 @@ class Screen(Progress):
                 self._step(event)
             case {"event": "checkpoint", "step": step, "path": path}:
                 self.say(f"step {step}  saved in {path}", "dim")
-            case {"event": "evaluation", "step": step, "eval_loss": loss}:
-                measures = (f"  {name} {_format_loss(event[key])}" for key, name in eval_measures(event).items())
-                self.say(f"step {step}  validation loss {_format_loss(loss)}{''.join(measures)}", "cyan")
+            case {"event": "evaluation", "step": step, "eval_loss": _}:
+                figures = (f"{name} {_format_loss(event[key])}" for key, name in validation_figures(event).items())
+                self.say(f"step {step}  validation {'  '.join(figures)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
                 self.say(f"step {step}  > {prompt}", "cyan")
                 self.say(textwrap.indent(answer.strip() or "(no answer)", "    "))
@@ -139,7 +139,7 @@ class Screen(Progress):
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
         if outcome := saved_step(summary):
             self.say(outcome)
-        for key, name in ({"eval_loss": "loss"} | eval_measures(summary)).items():
+        for key, name in validation_figures(summary).items():
             if key in summary and (before := summary.get(f"{key}_before")) is not None:
                 self.say(f"Validation {name}: {_format_loss(before)} -> {_format_loss(summary[key])}")
         self.results(summary["results"])
@@ -169,8 +169,9 @@ class Screen(Progress):
         self._recent.append(metrics)
         seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
         speed = statistics.fmean(processed(recent, self._unit) for recent in self._recent) / seconds
+        name = "reward" if is_rewarded(metrics) else "loss"  # The loss of such a run says nothing of its progress.
         detail = (
-            f"{'overflow, skipped' if metrics.get('skipped') else 'loss ' + _format_loss(metrics['loss'])}  "
+            f"{'overflow, skipped' if metrics.get('skipped') else f'{name} {_format_loss(metrics[name])}'}  "
             f"{seconds:.2f} s/step  {format_count(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit_name}/s  "
             f"{format_duration(seconds * (self._steps - step))} left"
         )
