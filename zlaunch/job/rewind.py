@@ -34,6 +34,7 @@ def rewind(run: RunFolder, stored: StoredRun | None, progress: Progress, is_rest
     step = stored.step if stored else 0
     keeps_metrics = bool(stored and not step)
     line = None if keeps_metrics else _cut_metrics(run.metrics, step)
+    _cut_metrics(run.completions, step)  # Its lines go by their step too.
     samples = dict(_samples_from(run, step + 1 if line else step))
     adapters = [path for path, sampled_at in samples.items() if sampled_at and any(path.rglob("*.safetensors"))]
     adapters += [path for path, kept_at in run.kept_loras().items() if kept_at > step]

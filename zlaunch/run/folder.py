@@ -84,6 +84,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.earlier = path / "earlier"  # what a resumed run has moved out of its way
         self.metrics = path / "metrics.jsonl"
+        self.completions = path / "completions.jsonl"
         self.summary = path / "summary.json"
         self.validation = path / "held-out.txt"
         self.report = path / "report.html"

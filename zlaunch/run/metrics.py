@@ -17,6 +17,7 @@ from zlaunch.errors import ZlaunchError
 from zlaunch.files import atomic_write, write_json
 from zlaunch.registry import CUSTOM_TASK, TASKS
 from zlaunch.run import video
+from zlaunch.run.completions import Scored, is_recorded
 from zlaunch.run.events import EventLog, append_line
 from zlaunch.run.folder import RunFolder
 
@@ -228,6 +229,12 @@ class RunRecords(EventLog):
                     written["inputs"] = [self._kept_input(picture) for picture in inputs]
             append_line(self._run.sample(step), {"step": step, "prompt": prompt} | written)
             self.emit("sample", step=step, prompt=prompt, answer=shown)
+
+    def completions(self, step: int, steps: int, scored: Sequence[Scored]) -> None:
+        """Records a step's best and worst completions, if it is among those of the run's `steps` that are kept."""
+        if self.writes and scored and is_recorded(step, steps):
+            with self._writing():
+                append_line(self._run.completions, {"step": step, "completions": [one._asdict() for one in scored]})
 
     def answers(self, when: Literal["before", "after"], step: int, answers: "Sequence[Answer]") -> None:
         if self.writes and answers:

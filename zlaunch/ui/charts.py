@@ -17,14 +17,15 @@ from uuid import uuid4
 import numpy as np
 from markupsafe import Markup
 
-from zlaunch.run.metrics import UNITS, MetricsReader, Numbers, eval_measures
+from zlaunch.run.metrics import UNITS, MetricsReader, Numbers
+from zlaunch.ui.measures import OF_A_REWARD, REWARD, in_order, measure_of
 from zlaunch.ui.text import format_number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_POINTS = 600
-MOST_MEASURES = 40
+MOST_MEASURES = 100
 LISTED_SKIPS = 12
 LINES_AT_ONCE = 5000
 
@@ -138,6 +139,7 @@ class History:
 class Chart:
     name: str
     title: str
+    about: str
     latest: str
     legend: list[str]
     is_log: bool
@@ -146,13 +148,17 @@ class Chart:
     wide_image: Markup | None
 
 
-def charts(history: History, summary: Mapping[str, Any]) -> Iterator[Chart]:
+def charts(history: History, summary: Mapping[str, Any], unit_name: str = "") -> Iterator[Chart]:
+    """`unit_name` is what the task calls its unit, if that differs from its key."""
     series = history.series
     curves = history.curves(summary.get("eval_loss_before"))
-    of_validation = [name for name in eval_measures(curves) if name.removeprefix("eval_") in curves]
+    of_validation = [f"eval_{name}" for name in curves if name != "loss"]
     for name in of_validation:
         if (before := summary.get(f"{name}_before")) is not None:
             curves[name] = _from_step_0(before, curves.get(name))
+    # The loss of a policy gradient says little, and its validation loss is minus the reward.
+    has_rewards = REWARD in curves and any(name.startswith(OF_A_REWARD) for name in curves)
+    lead = REWARD if has_rewards else "loss"
 
     def with_validation(name: str) -> dict[str, Curve]:
         named = {"training": name, "validation": f"eval_{name}"}
@@ -164,33 +170,43 @@ def charts(history: History, summary: Mapping[str, Any]) -> Iterator[Chart]:
         lines: dict[str, Curve] | None = None,
         format_latest: Callable[[float], str] = format_number,
         is_noisy: bool = True,
+        about: str = "",
     ) -> Chart:
         shown = list((lines or {name: curves[name]}).values())
         marks = curves["skipped"].steps.tolist() if name in ("loss", "grad_norm") and "skipped" in curves else []
         image, is_log = _draw_svg(shown, history.step, SMALL, is_noisy, marks)
-        wide = _draw_svg(shown, history.step, WIDE, is_noisy, marks)[0] if name == "loss" else None
+        wide = _draw_svg(shown, history.step, WIDE, is_noisy, marks)[0] if name == lead else None
         legend = list(lines) if lines and len(lines) > 1 else []
         is_smoothed = is_noisy and len(shown[0].steps) >= SMOOTH_FROM
-        return Chart(name, title, format_latest(series[name].last), legend, is_log, is_smoothed, image, wide)
+        return Chart(name, title, about, format_latest(series[name].last), legend, is_log, is_smoothed, image, wide)
 
-    if "loss" in curves:
+    def of_measure(name: str) -> Chart:
+        title, about, is_share, _ = measure_of(name)
+        lines = with_validation(name)
+        if not (is_share and all(curve.high.max() <= 1 + 1e-6 for curve in lines.values())):
+            return chart(name, title, lines, about=about)
+        in_percent = {label: _times(curve, 100) for label, curve in lines.items()}
+        return chart(name, f"{title}, %", in_percent, lambda last: format_number(last * 100, 3), about=about)
+
+    speeds = {f"{unit}_per_second": unit_name or unit for unit in UNITS}
+    drawn = {*_KNOWN, *speeds, *of_validation}
+    further = in_order([name for name in curves if name not in drawn and not name.startswith("learning_rate/")])
+    if "loss" in curves and not has_rewards:
         yield chart("loss", "Loss", with_validation("loss"))
+    yield from map(of_measure, further)
+    if "loss" in curves and has_rewards:
+        yield chart("loss", "Loss", about="It need not fall as the reward rises.")
     rates = {name.partition("/")[2]: curve for name, curve in curves.items() if name.startswith("learning_rate/")}
     if "learning_rate" in curves:
         yield chart("learning_rate", "Learning rate", rates, is_noisy=False)
     if "grad_norm" in curves:
         yield chart("grad_norm", "Gradient norm")
-    speeds = {f"{unit}_per_second": unit for unit in UNITS}
     for name in speeds.keys() & curves.keys():
         yield chart(name, f"{speeds[name].capitalize()} per second")
     if memory := curves.get(MEMORY):
-        in_gb = replace(memory, low=memory.low / 1e9, mean=memory.mean / 1e9, high=memory.high / 1e9)
+        in_gb = _times(memory, 1e-9)
         title = f"Peak {'GPU memory' if summary.get('device') == 'cuda' else 'RAM'}, GB"
         yield chart(MEMORY, title, {MEMORY: in_gb}, lambda last: format_number(last / 1e9, 3), is_noisy=False)
-    drawn = {*_KNOWN, *speeds, *of_validation}
-    further = [name for name in curves if name not in drawn and not name.startswith("learning_rate/")]
-    for name in further:
-        yield chart(name, name.replace("_", " ").capitalize(), with_validation(name))
 
 
 def overlaid(curves: Sequence[Curve | None], is_noisy: bool) -> Markup:
@@ -207,6 +223,10 @@ def overlaid(curves: Sequence[Curve | None], is_noisy: bool) -> Markup:
 def line_style(index: int) -> str:
     """The classes of a chart's line in the style sheet."""
     return f"c{index}" if index < COLOURS else f"c{index % COLOURS} dashed"
+
+
+def _times(curve: Curve, factor: float) -> Curve:
+    return replace(curve, low=curve.low * factor, mean=curve.mean * factor, high=curve.high * factor)
 
 
 def _from_step_0(loss: float, later: Curve | None) -> Curve:

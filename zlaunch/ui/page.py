@@ -22,14 +22,17 @@ from PIL import Image
 from rich.filesize import decimal
 
 from zlaunch.run import video
+from zlaunch.run.completions import Scored, recorded_completions
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import eval_measures, sampled_steps, samples_at, saved_step
+from zlaunch.run.metrics import sampled_steps, samples_at, saved_step
 from zlaunch.ui import charts
+from zlaunch.ui.measures import REWARD, headlines
 from zlaunch.ui.text import format_duration, format_number, plural, printable, truncated
 
 MOST_PROMPTS = 16
 MOST_STEPS = 12
 MOST_INPUTS = 4
+MOST_COMPLETED_STEPS = 6
 THUMBNAIL_PIXELS = 256
 PREVIEW_BYTES = 60_000  # of a video
 RELOAD_SECONDS = 15
@@ -49,6 +52,7 @@ class Page:
         """Does the slow work: it reads the new steps, and makes the charts and the thumbnails."""
         history = self._history
         history.catch_up()
+        job = _values_in(self._run.job)
         self._parts = self._parts | {
             "step": history.step,
             "skips": history.skips,
@@ -57,11 +61,12 @@ class Page:
             "stretch": max((series.width for series in history.series.values()), default=1),
             "times": _times(history),
             "gallery": _gallery(self._run),
-            "example": _values_in(self._run.job).get("example"),
+            "example": job.get("example"),
+            "completions": _completions(self._run),
             "held_out": _held_out(self._run),
         }
         # The rest is stored first, so that the page has it even if drawing is slow or fails.
-        self._parts["charts"] = list(charts.charts(history, summary))
+        self._parts["charts"] = list(charts.charts(history, summary, job.get("unit_name", "")))
 
     def text(self, summary: dict[str, Any]) -> str:
         parts = self._parts  # `read` may replace them meanwhile.
@@ -91,6 +96,7 @@ def template(name: str) -> jinja2.Template:
         undefined=jinja2.ChainableUndefined,
     )
     environment.filters |= {"truncated": truncated, "ending": _ending, "plural": plural, "size": decimal}
+    environment.filters["number"] = format_number
     constants = {"style": Markup((files / "page.css").read_text("utf-8")), "most_prompts": MOST_PROMPTS}
     return environment.from_string((files / name).read_text("utf-8"), constants)
 
@@ -125,6 +131,17 @@ def _held_out(run: RunFolder) -> list[dict[str, Any]]:
     return [row | {"prompt": f"...{row['prompt'].strip()[shared:]}"} if shared else row for row in rows.values()]
 
 
+def _completions(run: RunFolder) -> list[tuple[int, list[Scored], list[Scored]]]:
+    """A few steps, the latest first, each with its best completions and its worst."""
+    recorded = recorded_completions(run.completions)
+    shown = []
+    for step in reversed(_spread(sorted(recorded), MOST_COMPLETED_STEPS)):
+        scored = recorded[step]
+        half = (len(scored) + 1) // 2
+        shown.append((step, scored[:half], scored[half:][::-1]))
+    return shown
+
+
 def _times(history: charts.History) -> tuple[float, float] | None:
     """The seconds of all steps, and of a recent one."""
     curve = history.series["seconds"].curve() if "seconds" in history.series else None
@@ -137,9 +154,10 @@ def _times(history: charts.History) -> tuple[float, float] | None:
 def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -> Iterator[tuple[str, str, str]]:
     """A label, a value and a remark for each of the page's headline figures."""
     latest = parts.get("latest", {})
-    if "loss" in latest:
-        yield "Loss", format_number(latest["loss"]), f"at step {parts['step']:,}"
-    for key, name in ({"eval_loss": "loss"} | eval_measures(latest)).items():
+    if (lead := REWARD if parts.get("completions") else "loss") in latest:
+        yield lead.capitalize(), format_number(latest[lead]), f"at step {parts['step']:,}"
+    before_training = [key.removesuffix("_before") for key in summary if key.endswith("_before")]
+    for key, name in headlines(latest | dict.fromkeys(before_training)).items():
         before = summary.get(f"{key}_before")
         if key in latest:
             of_result = summary.get(key)  # It may be of an earlier step than the last.
@@ -208,10 +226,10 @@ def _gallery(run: RunFolder) -> Gallery:
     return found
 
 
-def _spread(steps: list[int]) -> list[int]:
+def _spread(steps: list[int], most: int = MOST_STEPS) -> list[int]:
     """Picks the first step, the last, and every 2nd, 4th or 8th. That seldom changes, so thumbnails are made once."""
     stride = 1
-    while len(steps[:-1:stride]) >= MOST_STEPS:
+    while len(steps[:-1:stride]) >= most:
         stride *= 2
     return steps[:-1:stride] + steps[-1:]
 

@@ -20,7 +20,8 @@ from rich.progress import Progress as Bars
 from rich.text import Text
 
 from zlaunch.progress import Progress
-from zlaunch.run.metrics import is_rewarded, processed, saved_step, validation_figures
+from zlaunch.run.metrics import processed, saved_step
+from zlaunch.ui.measures import OF_A_REWARD, REWARD, headlines
 from zlaunch.ui.text import format_count, format_duration, labelled, plural, printable
 
 PLAIN_LINE_SECONDS = 30  # When piped, a long run prints a step this often. metrics.jsonl has them all.
@@ -127,8 +128,8 @@ class Screen(Progress):
             case {"event": "checkpoint", "step": step, "path": path}:
                 self.say(f"step {step}  saved in {path}", "dim")
             case {"event": "evaluation", "step": step, "eval_loss": _}:
-                figures = (f"{name} {_format_loss(event[key])}" for key, name in validation_figures(event).items())
-                self.say(f"step {step}  validation {'  '.join(figures)}", "cyan")
+                measures = (f"{name} {_format_loss(event[key])}" for key, name in headlines(event).items())
+                self.say(f"step {step}  validation {'  '.join(measures)}", "cyan")
             case {"event": "sample", "step": step, "prompt": prompt, "answer": answer}:
                 self.say(f"step {step}  > {prompt}", "cyan")
                 self.say(textwrap.indent(answer.strip() or "(no answer)", "    "))
@@ -139,7 +140,7 @@ class Screen(Progress):
             self.note(f"{summary['skipped_steps']} of {summary['steps']} steps overflowed and were skipped.")
         if outcome := saved_step(summary):
             self.say(outcome)
-        for key, name in validation_figures(summary).items():
+        for key, name in headlines(summary).items():
             if key in summary and (before := summary.get(f"{key}_before")) is not None:
                 self.say(f"Validation {name}: {_format_loss(before)} -> {_format_loss(summary[key])}")
         self.results(summary["results"])
@@ -169,9 +170,8 @@ class Screen(Progress):
         self._recent.append(metrics)
         seconds = statistics.fmean(recent["seconds"] for recent in self._recent)
         speed = statistics.fmean(processed(recent, self._unit) for recent in self._recent) / seconds
-        name = "reward" if is_rewarded(metrics) else "loss"  # The loss of such a run says nothing of its progress.
         detail = (
-            f"{'overflow, skipped' if metrics.get('skipped') else f'{name} {_format_loss(metrics[name])}'}  "
+            f"{'overflow, skipped' if metrics.get('skipped') else _outcome(metrics)}  "
             f"{seconds:.2f} s/step  {format_count(speed) if speed >= 10 else f'{speed:.2f}'} {self._unit_name}/s  "
             f"{format_duration(seconds * (self._steps - step))} left"
         )
@@ -181,6 +181,13 @@ class Screen(Progress):
         due = step % stride == 0 or time.monotonic() - self._last_line > PLAIN_LINE_SECONDS
         if step == self._steps or (not self._live and (due or not shown)):
             self.say(f"{description}  {detail}")
+
+
+def _outcome(metrics: dict[str, Any]) -> str:
+    """How a step went. Where there are rewards, they say more than the loss."""
+    if REWARD in metrics and any(name.startswith(OF_A_REWARD) for name in metrics):
+        return f"reward {_format_loss(metrics[REWARD])}  length {metrics['completion_length']:.0f}"
+    return f"loss {_format_loss(metrics['loss'])}"
 
 
 def _format_loss(value: float | None) -> str:
