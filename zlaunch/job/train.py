@@ -176,6 +176,7 @@ def prepare_job(
         run.validation.write_text("".join(f"{printable(place)}\n" for place in places), "utf-8", "backslashreplace")
     job = {"inputs": inputs, "start": start, "recorded": recorded, "most_tokens": plan.most_tokens}
     job["saves_best"] = plan.saves_best
+    job["unit_name"] = task.unit_name
     job["answers"] = all(restart["cause"] != NoAnswers.cause for restart in summary.values.get("restarts", ()))
     if preview := task.data_preview(Progress()):  # for the report
         job["example"] = example_values(preview.where, abridged(preview.pieces))

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 Numbers = dict[str, float]
 
 UNITS = tuple(dict.fromkeys(row.unit for row in (*TASKS.values(), CUSTOM_TASK)))
+OF_A_REWARD = "rewards/"  # how the key of each of GRPO's rewards begins
+LOGGED = "logged/"  # and that of what a reward function logs
 LARGEST = 1e38  # as in fp32, which is what trackers keep
 # These are keys in the `info` of a sampled image or video.
 NEGATIVE_PROMPT = "negative_prompt"
@@ -115,7 +117,7 @@ def eval_measures(values: Mapping[str, Any]) -> dict[str, str]:
 
 def is_rewarded(values: Mapping[str, Any]) -> bool:
     """Whether a line or summary is of a run that maximizes a reward. Its validation loss is only minus that reward."""
-    return "reward" in values or "eval_reward" in values
+    return any(key.removeprefix("eval_").startswith(OF_A_REWARD) for key in values)
 
 
 def validation_figures(values: Mapping[str, Any]) -> dict[str, str]:
@@ -203,11 +205,12 @@ class RunRecords(EventLog):
             for has_news in self._subscribers:
                 has_news.set()
 
-    def baseline(self, eval_loss: float | None) -> None:
-        """Records the validation loss at step 0, which has no line."""
+    def baseline(self, eval_loss: float | None, measures: Mapping[str, Any] | None = None) -> None:
+        """Records the validation loss and measures at step 0, which has no line."""
         if eval_loss is not None:
             self.eval_loss_before = eval_loss
-            self.emit("summary", eval_loss_before=eval_loss)
+            of_measures = {f"{key}_before": value for key, value in (measures or {}).items()}
+            self.emit("summary", eval_loss_before=eval_loss, **of_measures)
 
     def sample(self, step: int, number: int, prompt: str, sample: "Sample | video.Video") -> None:
         if not self.writes:

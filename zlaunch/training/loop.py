@@ -221,7 +221,7 @@ class Loop(Training):
                     before = with_null_for_nan(self._evaluate(0))
                     self._sample(0)
                 self.position = Position(eval_loss_before=before.pop("eval_loss", None), eval_measures_before=before)
-        self._records.baseline(self.position.eval_loss_before)
+        self._records.baseline(self.position.eval_loss_before, self.position.eval_measures_before)
 
     def _step(self, work: _Work, started: Moment) -> None:
         """Leaves the step in flight. The position has its metrics once the engine has settled it."""

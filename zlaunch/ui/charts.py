@@ -17,8 +17,8 @@ from uuid import uuid4
 import numpy as np
 from markupsafe import Markup
 
-from zlaunch.run.metrics import UNITS, MetricsReader, Numbers
-from zlaunch.ui.measures import OF_A_REWARD, REWARD, in_order, measure_of
+from zlaunch.run.metrics import UNITS, MetricsReader, Numbers, is_rewarded
+from zlaunch.ui.measures import REWARD, in_order, measure_of
 from zlaunch.ui.text import format_number
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def charts(history: History, summary: Mapping[str, Any], unit_name: str = "") ->
         if (before := summary.get(f"{name}_before")) is not None:
             curves[name] = _from_step_0(before, curves.get(name))
     # The loss of a policy gradient says little, and its validation loss is minus the reward.
-    has_rewards = REWARD in curves and any(name.startswith(OF_A_REWARD) for name in curves)
+    has_rewards = is_rewarded(curves)
     lead = REWARD if has_rewards else "loss"
 
     def with_validation(name: str) -> dict[str, Curve]:

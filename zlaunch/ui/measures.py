@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from zlaunch.run.metrics import eval_measures
+from zlaunch.run.metrics import LOGGED, OF_A_REWARD, validation_figures
 
 
 class Measure(NamedTuple):
@@ -14,8 +14,6 @@ class Measure(NamedTuple):
 
 
 REWARD = "reward"
-OF_A_REWARD = "rewards/"
-LOGGED = "logged/"  # by a reward function
 # Their charts come in this order.
 _MEASURES = {
     REWARD: Measure("Reward"),
@@ -55,9 +53,10 @@ def in_order(names: list[str]) -> list[str]:
 
 def headlines(values: Mapping[str, Any]) -> dict[str, str]:
     """The keys of the validation figures that come first, with their names in words."""
-    keys = {key: name for key, name in eval_measures(values).items() if measure_of(key.removeprefix("eval_")).is_headline}
+    figures = validation_figures(values).items()
+    keys = {key: name for key, name in figures if measure_of(key.removeprefix("eval_")).is_headline}
     of_rewards = [key for key in keys if key.startswith(f"eval_{OF_A_REWARD}")]
     keys |= {key: key.removeprefix(f"eval_{OF_A_REWARD}") for key in of_rewards}
     if len(of_rewards) == 1:  # It is the reward.
         del keys[of_rewards[0]]
-    return keys if of_rewards else {"eval_loss": "loss"} | keys  # With rewards, the loss is only minus their sum.
+    return keys

@@ -24,7 +24,7 @@ from rich.filesize import decimal
 from zlaunch.run import video
 from zlaunch.run.completions import Scored, recorded_completions
 from zlaunch.run.folder import RunFolder
-from zlaunch.run.metrics import sampled_steps, samples_at, saved_step
+from zlaunch.run.metrics import is_rewarded, sampled_steps, samples_at, saved_step
 from zlaunch.ui import charts
 from zlaunch.ui.measures import REWARD, headlines
 from zlaunch.ui.text import format_duration, format_number, plural, printable, truncated
@@ -78,6 +78,7 @@ class Page:
             name=self._run.path.resolve().name,
             summary=summary,
             record=record,
+            is_rewarded=is_rewarded(summary),
             saved_step=saved_step(summary),
             spec=truncated(spec, MOST_SPEC_CHARACTERS),
             figures=list(_figures(parts, summary, record.get("steps") if is_running else None)),
@@ -154,7 +155,7 @@ def _times(history: charts.History) -> tuple[float, float] | None:
 def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -> Iterator[tuple[str, str, str]]:
     """A label, a value and a remark for each of the page's headline figures."""
     latest = parts.get("latest", {})
-    if (lead := REWARD if parts.get("completions") else "loss") in latest:
+    if (lead := REWARD if is_rewarded(latest) else "loss") in latest:
         yield lead.capitalize(), format_number(latest[lead]), f"at step {parts['step']:,}"
     before_training = [key.removesuffix("_before") for key in summary if key.endswith("_before")]
     for key, name in headlines(latest | dict.fromkeys(before_training)).items():

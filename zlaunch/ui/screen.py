@@ -20,8 +20,8 @@ from rich.progress import Progress as Bars
 from rich.text import Text
 
 from zlaunch.progress import Progress
-from zlaunch.run.metrics import processed, saved_step
-from zlaunch.ui.measures import OF_A_REWARD, REWARD, headlines
+from zlaunch.run.metrics import is_rewarded, processed, saved_step
+from zlaunch.ui.measures import REWARD, headlines
 from zlaunch.ui.text import format_count, format_duration, labelled, plural, printable
 
 PLAIN_LINE_SECONDS = 30  # When piped, a long run prints a step this often. metrics.jsonl has them all.
@@ -185,7 +185,7 @@ class Screen(Progress):
 
 def _outcome(metrics: dict[str, Any]) -> str:
     """How a step went. Where there are rewards, they say more than the loss."""
-    if REWARD in metrics and any(name.startswith(OF_A_REWARD) for name in metrics):
+    if is_rewarded(metrics):
         return f"reward {_format_loss(metrics[REWARD])}  length {metrics['completion_length']:.0f}"
     return f"loss {_format_loss(metrics['loss'])}"
 

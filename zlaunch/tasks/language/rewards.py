@@ -19,6 +19,7 @@ from zlaunch.progress import Progress
 from zlaunch.rewards.functions import Call, Result
 from zlaunch.rewards.process import Failure, RewardProcess
 from zlaunch.run.completions import Scored, extremes
+from zlaunch.run.metrics import LOGGED, OF_A_REWARD
 from zlaunch.spec import Spec
 from zlaunch.spec.rewards import reward_entries
 from zlaunch.spec.schema import RewardSpec
@@ -114,13 +115,13 @@ class Rewards:
         for (at, name), result in self._call_functions(groups, step, runner).items():
             values[starts[at] : starts[at + 1], self.names.index(name)] = np.array(result.rewards, float)
             for metric, value in result.metrics:
-                logged[f"logged/{metric}"].append(value)
+                logged[LOGGED + metric].append(value)
             for column, texts in result.extras.items():
                 for of_completion, text in zip(extras[starts[at] : starts[at + 1]], texts, strict=False):
                     of_completion[column] = text
         applies = ~np.isnan(values)
         totals = np.where(applies.any(1), np.nansum(values * self.weights, 1), np.nan)
-        terms = {f"rewards/{name}": values[:, at].tolist() for at, name in enumerate(self.names)} | logged
+        terms = {OF_A_REWARD + name: values[:, at].tolist() for at, name in enumerate(self.names)} | logged
         finite = {name: list(filter(math.isfinite, each)) for name, each in terms.items()}
         completions = [(group, text) for group in groups for text in group.completions]
         scored = [
