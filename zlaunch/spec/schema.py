@@ -491,6 +491,8 @@ class RewardSpec(Section):
 class GrpoSpec(Section):
     rewards: Annotated[list[Text | RewardSpec], BeforeValidator(_listed), Field(min_length=1, max_length=32)]
     """What scores a completion."""
+    conversational: bool = False
+    """Give the rewards a text prompt and its completions [as messages](grpo.md#prompts), with the system prompt."""
     generations: Annotated[int, Field(ge=2, le=1024)] = 8
     """Completions for each prompt."""
     max_new_tokens: Count = 256
@@ -504,7 +506,8 @@ class GrpoSpec(Section):
     min_p: Fraction = 0.0
     """Sample from the tokens that have at least this share of the likeliest one's probability."""
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """`dapo` averages over a step's tokens, `grpo` over each completion's first, and `dr_grpo` divides by a constant."""
+    """[`dapo`](grpo.md#the-loss) averages over a step's tokens, and `grpo` within each completion first. `dr_grpo`
+    divides by a constant."""
     beta: Amount = 0.0
     """The weight of the KL term, which keeps the model near its reference. At 0, there is no reference."""
     scale_rewards: Literal["group", "batch", "none"] = "group"

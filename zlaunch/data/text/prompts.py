@@ -30,12 +30,19 @@ def parse_prompt(row: Row) -> list[Unanswered]:
 
 
 def prompt_values(row: Row) -> Row:
-    """The prompt as the row has it, text for text and messages for messages, and the row's other columns."""
+    """The prompt as the row has it, text for text and messages for messages, its `system`, and its other columns."""
     columns = row[KEPT]
     solution = _solution(row)
     if solution is not None and is_empty(columns.get(SOLUTION)):
         columns = columns | {SOLUTION: solution}
-    return {"prompt": _prompt(row), "columns": columns}
+    return {"prompt": _prompt(row), "system": text_of(row.get("system"), "system"), "columns": columns}
+
+
+def as_messages(prompt: str | list[Row], system: str | None) -> list[Row]:
+    """A prompt of `prompt_values` as a chat, which begins with the system prompt unless it has its own."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    lacks_system = system and messages[0]["role"] not in ("system", "developer")
+    return [{"role": "system", "content": system}, *messages] if lacks_system else messages
 
 
 def _prompt(row: Row) -> str | list[Row]:

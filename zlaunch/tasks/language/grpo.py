@@ -16,7 +16,7 @@ import torch
 from zlaunch.api import Answer, Batch, Runner
 from zlaunch.data.batches import Examples, RowIndices
 from zlaunch.data.text.cache import TokenCache
-from zlaunch.data.text.prompts import PROMPT_ROWS
+from zlaunch.data.text.prompts import PROMPT_ROWS, as_messages
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs
@@ -219,9 +219,12 @@ class Grpo(LanguageTask):
         for row, where, stored, group in zip(rows, records["where"], records["values"], sampled, strict=True):
             values = json.loads(stored)
             columns = dict.fromkeys(self._columns) | values["columns"]
+            prompt = values["prompt"]
+            if self._grpo.conversational:
+                prompt = as_messages(prompt, values["system"] or self.spec.data.system)
             # A stop token need not be a special one.
             texts = [str(decode(one.tokens if one.is_truncated else one.tokens[:-1])) for one in group]
-            groups.append(PromptGroup(row, where, values["prompt"], columns, texts, [one.tokens for one in group]))
+            groups.append(PromptGroup(row, where, prompt, columns, texts, [one.tokens for one in group]))
         return groups
 
     def _measures(self, scores: Scores, totals: torch.Tensor, completions: list[Completion]) -> dict[str, Mean]:
