@@ -1,4 +1,7 @@
-"""Distillation: a student learns a frozen teacher's next-token distribution."""
+"""A custom task with two models: a student learns a frozen teacher's next-token distribution.
+
+It shows how to write a task. To distil, use the built-in `task: distill`, which holds no whole logits.
+"""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -62,7 +62,9 @@ def assert_same_steps(job, losses, norms, tolerance=1e-5):
 def test_it_equals_trls_gkd_trainer(tmp_path, llama, teacher, kl, lora, ranks):
     train = {"epochs": 2, "micro_batch_size": 1}
     model_keys = {"chat_template": TEMPLATE}
-    spec = write_spec(tmp_path, llama, teacher, CHATS, ranks, {"kl": kl}, {}, lora=lora, train=train, model_keys=model_keys)
+    spec = write_spec(
+        tmp_path, llama, teacher, CHATS, ranks, {"kl": kl}, {}, lora=lora, train=train, model_keys=model_keys
+    )
     job = jobs.forked(spec, work=in_small_chunks)
 
     model = trl_oracle.with_lora(oracle.load(llama)) if lora else oracle.load(llama)
@@ -152,7 +154,10 @@ HEAD_LORA = {"rank": 3, "targets": ["q_proj", "lm_head"]}
     ],
 )
 def test_unlike_models_train_as_in_a_plain_loop(tmp_path, of_student, of_teacher, lora, settings):
-    student, teacher = tiny.save_model(tmp_path / "student", **of_student), tiny.save_model(tmp_path / "t", **of_teacher)
+    student, teacher = (
+        tiny.save_model(tmp_path / "student", **of_student),
+        tiny.save_model(tmp_path / "t", **of_teacher),
+    )
     distill = {"kl": 0.3, "temperature": 1.5, "kl_weight": 9, "ce_weight": 0.1}
     data = BARE | {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", ROWS[:3]))}
     spec = write_spec(tmp_path, student, teacher, distill=distill, data=data, lora=lora, train={"steps": 3})
@@ -238,7 +243,9 @@ def test_both_models_must_have_the_same_tokens(tmp_path, llama, teacher):
     assert "may write '<think>' (id 261)" in refusal(spec)
     assert 'model.add_tokens: ["<think>", "</think>"]' in refusal(spec)
     checked_task(spec, 'model.add_tokens=["<think>", "</think>"]')
-    assert "model.add_tokens: '</think>' gets the id 261, which is '<think>'" in refusal(spec, "model.add_tokens=</think>")
+    assert "model.add_tokens: '</think>' gets the id 261, which is '<think>'" in refusal(
+        spec, "model.add_tokens=</think>"
+    )
     assert "which is no token" in refusal(spec, f"distill.teacher={teacher}", "model.add_tokens=<tool>")
     other = with_tokens(tmp_path / "other", "<tool>", "</tool>")
     assert "distill.teacher: the id 261 is '<tool>' to the student, and '<think>'" in refusal(spec, f"model={other}")

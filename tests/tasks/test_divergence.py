@@ -34,7 +34,9 @@ def head_of(kind, vocabulary, width, transform, dtype):
         return Head((hidden @ weight.T).requires_grad_())
     added = torch.randn(TOKENS, len(IDS), dtype=dtype, requires_grad=True) if kind == "rows" else None
     trains = kind == "trains"
-    return Head(hidden.requires_grad_(), weight.requires_grad_(trains), bias.requires_grad_(trains), transform, added, IDS)
+    return Head(
+        hidden.requires_grad_(), weight.requires_grad_(trains), bias.requires_grad_(trains), transform, added, IDS
+    )
 
 
 def compare(settings, kind, vocabularies, transforms, teacher_kind="frozen", dtype=torch.float32, tolerance=2e-5):
@@ -55,7 +57,8 @@ def compare(settings, kind, vocabularies, transforms, teacher_kind="frozen", dty
     cross_entropy = torch.nn.functional.cross_entropy(guessed, targets, reduction="none")
     losses = settings.kl_weight * kl + settings.ce_weight * cross_entropy
     wanted = torch.stack([losses, kl, cross_entropy, guessed.argmax(1) == taught.argmax(1)], 1)
-    torch.testing.assert_close(scores, wanted.float(), atol=tolerance, rtol=tolerance)
+    compared = 4 if dtype == torch.float32 else 3  # Rounding can tie the likeliest tokens.
+    torch.testing.assert_close(scores[:, :compared], wanted[:, :compared].float(), atol=tolerance, rtol=tolerance)
     ours, theirs = (torch.autograd.grad((one * upstream).sum(), factors) for one in (scores[:, 0], losses))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
     with torch.no_grad():
@@ -70,7 +73,12 @@ BENT = LogitTransform(0.7, 4), LogitTransform(1.3)
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 @pytest.mark.parametrize(
     ("more", "vocabularies", "transforms"),
-    [((), (37, 37), PLAIN), ((2, 0.9, 0.1), (53, 37), BENT), ((0.5, 3), (53, 37), PLAIN), ((1, 1, 2), (37, 41), BENT[::-1])],
+    [
+        ((), (37, 37), PLAIN),
+        ((2, 0.9, 0.1), (53, 37), BENT),
+        ((0.5, 3), (53, 37), PLAIN),
+        ((1, 1, 2), (37, 41), BENT[::-1]),
+    ],
 )
 def test_values_and_gradients_are_those_of_whole_logits(kind, beta, more, vocabularies, transforms):
     compare(Divergence(beta, *more), kind, vocabularies, transforms)

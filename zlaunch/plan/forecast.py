@@ -178,6 +178,8 @@ def _changes_to_result(spec: Spec, workload: Workload) -> Iterator[Change]:
         yield Change("model.quantize=fp8", 2, "frozen weights in 8 bits", True)
     if (spec.is_language_model or spec.is_pipeline) and spec.model.quantize != "nf4":
         yield Change("model.quantize=nf4", 3, "frozen weights in 4 bits", True)
+    if spec.distill and spec.distill.quantize != "nf4":
+        yield Change("distill.quantize=nf4", 2, "the teacher in 4 bits", True)
     if spec.is_language_model:
         for step, length in enumerate(_lengths_below(workload.longest // spec.task_row.sequences)):
             yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)

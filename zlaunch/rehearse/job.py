@@ -31,6 +31,7 @@ from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.events import stored_summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
+from zlaunch.spec.frozen import frozen_models
 from zlaunch.spec.optimizer import check_package
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Inputs, Task
@@ -46,7 +47,7 @@ LINE_WIDTH = 100
 _LISTED = (
     "data.resolution", "data.prior.count", "lora.targets", "lora.also_train", "train.batch_size", "train.warmup_steps",
     "train.gradient_checkpointing", "zero.resident", "eval.inference_steps", "train.batch_tokens",
-    "train.warmup_ratio", "train.freeze", "eval.size", "data.frames", "eval.frames",
+    "train.warmup_ratio", "train.freeze", "eval.size", "data.frames", "eval.frames", "distill.max_new_tokens",
 )  # fmt: skip
 
 Launch = Callable[..., None]
@@ -222,8 +223,10 @@ def _gaps(asked: Spec, resolved: Spec, miniature: Miniature, stored: StoredQuant
         yield "Liger's kernels (train.liger), which need a GPU."
     if asked.train.compile is True:
         yield "Compiling (train.compile), which takes minutes and differs on a GPU."
-    if asked.model.quantize == "nf4":
-        yield "bitsandbytes on a GPU (model.quantize): its CPU code quantized the weights."
+    quantized = {"model.quantize": asked.model.quantize}
+    quantized |= {frozen.key_for("quantize"): frozen.model.quantize for frozen in frozen_models(asked)}
+    if keys := [key for key, scheme in quantized.items() if scheme == "nf4"]:
+        yield f"bitsandbytes on a GPU ({', '.join(keys)}): its CPU code quantized the weights."
     if asked.zero.offload != "none":
         yield "Moving tensors between the GPUs and the host (zero.offload): here, both are the same memory."
     if asked.zero.offload_activations is True:

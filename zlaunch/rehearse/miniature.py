@@ -33,6 +33,8 @@ from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpe
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.base import LanguageTask, row_format_of
 from zlaunch.tasks.language.data import open_data
+from zlaunch.tasks.language.distill import Distill
+from zlaunch.tasks.language.frozen import FrozenFiles
 
 CONTROL_COLUMN = "control"
 RANKS = 2
@@ -92,7 +94,17 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     elif data.eval:
         validation = saved("validation", training, rows[-VALIDATION_ROWS:])
     small = _small_spec(spec, task, [model], data.but(path=saved("train", training, rows), eval=validation), scratch)
+    if isinstance(task, Distill):
+        small = _with_small_teacher(small, task.teacher.files, scratch.model.with_name("teacher"))
     return Miniature(small, model.num_parameters(), len(rows), has_images=prepared["images"], is_shortened=shortens)
+
+
+def _with_small_teacher(spec: Spec, teacher: FrozenFiles, folder: Path) -> Spec:
+    assert spec.distill
+    # With the student's seed, a teacher of its family would get the same weights, and have nothing to teach.
+    save_language_model(teacher.spec, teacher.tokenization, folder, has_images=False, seed=1)
+    new_tokens = min(spec.distill.new_tokens, MOST_NEW_TOKENS) or None
+    return spec.but(distill=spec.distill.but(teacher=str(folder), revision=None, max_new_tokens=new_tokens))
 
 
 def _of_a_pipeline(spec: Spec, task: Task, inputs: Inputs, scratch: Scratch) -> Miniature:

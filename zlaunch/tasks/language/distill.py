@@ -32,7 +32,7 @@ from zlaunch.tasks.language.kinds import CAUSAL
 from zlaunch.tasks.language.loss import Head, TokenLosses
 from zlaunch.tasks.language.model_sampler import ModelSampler, rollout_bytes
 from zlaunch.tasks.language.packing import packing_obstacle
-from zlaunch.tasks.language.sampler import Group, Sampling
+from zlaunch.tasks.language.sampler import Group, Sampler, Sampling
 from zlaunch.tasks.language.teacher import check_context, check_tokens, with_teacher
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner
@@ -54,7 +54,9 @@ class Distill(LanguageTask):
         """Also returns "teacher", its folder."""
         student = Tokenization(spec, fetch_side_files(spec.model))
         if student.kind is not CAUSAL:
-            raise UsageError(f"{spec.model.path} is {student.kind.name}, and this task needs {CAUSAL.name}.", "model.path")
+            raise UsageError(
+                f"{spec.model.path} is {student.kind.name}, and this task needs {CAUSAL.name}.", "model.path"
+            )
         teacher = FrozenFiles(spec, teacher_of(_section(spec)))
         check_tokens(spec, student, teacher)
         inputs = super().prepare(spec, progress, subsample)
@@ -131,7 +133,7 @@ class Distill(LanguageTask):
         return scores[0]
 
     def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
-        given = self._given if step else self._validation_text
+        given = self._training_text if step else self._validation_text
         assert given
         measures = {}
         if self._samples_in(step):
@@ -173,7 +175,7 @@ class Distill(LanguageTask):
 
     def _set_up_sampling(self) -> None:
         self.has_rollouts = True
-        self._given = self.examples
+        self._sampler: Sampler | None = None
         prompts = self._prompt_lengths()
         self._longest_prompt = int(prompts.max())
         self.examples = self._at_longest(self.examples, prompts)
@@ -191,9 +193,9 @@ class Distill(LanguageTask):
         cache = TokenCache.open(Path(self._data["train"]))
         records, _ = data.split(self.spec, self._data)
         lengths = pyarrow.compute.list_flatten(cache.table.data.column("prompt_lengths").take(records)).to_numpy()
-        if not lengths.all():
+        if len(lacking := records[(lengths == 0) | (lengths >= self.examples.sizes)]):
             raise UsageError(
-                f"{cache.places(records[lengths == 0][:1])[0]} has no prompt for the student to answer. Give rows of "
+                f"{cache.places(lacking[:1])[0]} has no prompt for the student to answer. Give rows of "
                 "prompts and answers, or remove this key.",
                 "distill.on_policy",
             )
@@ -206,7 +208,9 @@ class Distill(LanguageTask):
 
         def load(rows: list[int], step: int) -> dict[str, Any]:
             records = zip(rows, given.load(rows, step)["tokens"], strict=True)
-            filled = [(tokens + [self._eos] * int(sizes[row] - len(tokens)), int(targets[row])) for row, tokens in records]
+            filled = [
+                (tokens + [self._eos] * int(sizes[row] - len(tokens)), int(targets[row])) for row, tokens in records
+            ]
             return _columns([(tokens[:-trained], tokens[-trained:]) for tokens, trained in filled])
 
         return Examples(load, sizes, targets)
@@ -229,7 +233,7 @@ class Distill(LanguageTask):
         sampling = Sampling(distill.new_tokens, stops, distill.sampling_temperature or distill.temperature)
         seed = self.spec.train.seed
         groups = [Group(prompt, 1, (seed, step, row)) for prompt, row in zip(prompts, rows.tolist(), strict=True)]
-        sampler = ModelSampler(self.model, self.tokenization.tokenizer, runner)
+        sampler = self._sampler = self._sampler or ModelSampler(self.model, self.tokenization.tokenizer, runner)
         pairs = []
         clipped = 0
         for prompt, (answer,) in zip(prompts, sampler.sample(groups, sampling, runner.trained_weights()), strict=True):

@@ -37,9 +37,13 @@ def check_tokens(spec: Spec, student: Tokenization, teacher: FrozenFiles) -> Non
         raise UsageError(
             f"the id {number} is {token!r} to the student, and {instead} to {name}. {SAME_TOKENS}", "distill.teacher"
         )
-    if further := [number for number in sorted(theirs.keys() - ours.keys()) if number < teacher.tokenization.vocabulary]:
+    if further := [
+        number for number in sorted(theirs.keys() - ours.keys()) if number < teacher.tokenization.vocabulary
+    ]:
         tokens = [*spec.model.add_tokens, *(theirs[number] for number in further)]
-        can_be_added = further == list(range(len(ours), len(ours) + len(further))) and len(tokens) <= MOST_TOKENS_ADVISED
+        can_be_added = (
+            further == list(range(len(ours), len(ours) + len(further))) and len(tokens) <= MOST_TOKENS_ADVISED
+        )
         advice = f"Give the student its tokens, with model.add_tokens: {json.dumps(tokens, ensure_ascii=False)}."
         raise UsageError(
             f"{name} may write {theirs[further[0]]!r} (id {further[0]}), and the student has no such token. "
