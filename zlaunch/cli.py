@@ -356,6 +356,10 @@ def sample(
         str | None, typer.Argument(metavar="[PROMPT]", help="What to answer, or to draw. Without one, a chat opens.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    answer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="An answer for a reward model to score. It may be repeated."),
+    ] = None,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A prompt on each line, or a table with a `prompt` column.")
     ] = None,
@@ -389,8 +393,9 @@ def sample(
             from zlaunch.rescue import ExportOptions
 
         request = Request(
-            prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens, negative, size, mask, frames
-        )
+            prompt, prompts, system, image, out, seed, steps, guidance, max_new_tokens, negative, size, mask, frames,
+            answer,
+        )  # fmt: skip
         run_sample(path, request, ExportOptions(base=base, trust_remote_code=trust_remote_code), stream, notes)
 
 

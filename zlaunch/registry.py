@@ -79,6 +79,7 @@ class TaskRow:
     unit: str = "tokens"  # what a step's loss is the mean over, as metrics.jsonl names it
     sequences: int = 1  # in one example
     classifies: bool = False  # whether its model gives each text a label, in place of writing tokens
+    scores: bool = False  # whether it gives each text a score
     section: str = ""  # of the spec, which it needs, and no other task takes
     extra_keys: Set[str] = frozenset()  # the spec keys that it takes beyond its modality's
     refused_keys: Set[str] = frozenset()  # those of its modality that it does not take
@@ -126,9 +127,11 @@ TASKS = {
         "zlaunch.tasks.language.reward:Reward",
         LANGUAGE,
         unit="examples",
-        sequences=2,
-        classifies=True,
+        scores=True,
         extra_keys={"train.center_rewards"},
+        refused_keys={"lora.train_tokens", "eval.max_new_tokens"},
+        columns=COLUMNS - {"image", "images"},
+        columns_advice="A reward model reads text only.",
     ),
     "distill": TaskRow(
         "zlaunch.tasks.language.distill:Distill",

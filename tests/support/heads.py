@@ -21,6 +21,7 @@ BASES = {
     "distilbert": ("distilbert", "MaskedLM", {"dim": 22, "hidden_dim": 37, "n_layers": 2, "initializer_range": 0.2}),
     "roberta": ("roberta", "MaskedLM", _ENCODER | {"is_decoder": False, "max_position_embeddings": 65}),
     "bert": ("bert", "MaskedLM", _ENCODER | {"is_decoder": False}),
+    "deberta": ("deberta-v2", "MaskedLM", _ENCODER | {"pooler_hidden_size": 22, "relative_attention": True}),
     "llama": ("llama", "CausalLM", {"pad_token_id": None}),
     "t5": ("t5", "Seq2SeqLM", _T5 | _SEQ2SEQ),
     "flan-t5": ("t5", "Seq2SeqLM", _T5 | _SEQ2SEQ | {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}),

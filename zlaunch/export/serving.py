@@ -14,9 +14,10 @@ from zlaunch.adapters.saved import ADAPTER_CONFIG
 from zlaunch.spec import Spec
 from zlaunch.spec.prompt_format import as_trained, is_all_formatted
 
-Head = Literal["causal", "seq2seq", "classifier"]
+Head = Literal["causal", "seq2seq", "classifier", "reward"]
 
 ANSWER_TOKENS = 64
+SCORED_ANSWER = "Hello! How can I help?"
 _HEADS_OF_PEFT: dict[str, Head] = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "seq2seq", "SEQ_CLS": "classifier"}
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
@@ -29,17 +30,18 @@ class Prompting:
     system: str | None = None
     prompt: str = "Hello!"
     is_formatted: bool = False  # by a `prompt_format`
+    ending: str = ""  # what followed each plain text that a reward model scored
 
     @classmethod
-    def of(cls, spec: Spec, chat: bool | None) -> "Prompting":
+    def of(cls, spec: Spec, chat: bool | None, ending: str = "") -> "Prompting":
         prompt = as_trained(next(iter(spec.eval.texts), cls.prompt), spec.data)
         is_formatted = is_all_formatted(spec.data)
-        return cls(False if is_formatted else chat, spec.data.system, prompt, is_formatted)
+        return cls(False if is_formatted else chat, spec.data.system, prompt, is_formatted, ending)
 
     def published(self) -> "Prompting":
         """A model card gets published, so it has none of the user's text."""
         prompt = "A PROMPT IN THE FORMAT OF THE TRAINING" if self.is_formatted else Prompting.prompt
-        return Prompting(self.chat, self.system and "THE SYSTEM PROMPT OF THE TRAINING", prompt)
+        return Prompting(self.chat, self.system and "THE SYSTEM PROMPT OF THE TRAINING", prompt, ending=self.ending)
 
 
 def answer_lines(folder: Path, final: Path, loading: list[str], prompting: Prompting) -> list[str]:
@@ -54,6 +56,8 @@ def answer_lines(folder: Path, final: Path, loading: list[str], prompting: Promp
         trust = ", trust_remote_code=True" if _trusts(loading) else ""
         lines += ["from transformers import AutoTokenizer"]
         lines += [f"tokenizer = AutoTokenizer.from_pretrained({str(final)!r}{trust})"]
+    if head == "reward":
+        return [*lines, *_score_lines(_is_chat(folder, prompting), prompting)]
     if head == "causal" and _is_chat(folder, prompting):
         turns = {"system": prompting.system, "user": prompting.prompt}
         chat = [{"role": role, "content": _content(text, reader)} for role, text in turns.items() if text]
@@ -102,13 +106,28 @@ def serving_lines(folder: Path, final: Path, loading: list[str], prompting: Prom
     ]
 
 
+def _score_lines(is_chat: bool, prompting: Prompting) -> list[str]:
+    if is_chat:
+        turns = {"system": prompting.system, "user": Prompting.prompt, "assistant": SCORED_ANSWER}
+        chat = [{"role": role, "content": text} for role, text in turns.items() if text]
+        lines = [f"chat = {chat!r}"]
+        lines += ["inputs = tokenizer.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors='pt')"]
+    else:
+        text = "\n\n".join(filter(None, [prompting.system, f"{prompting.prompt} {SCORED_ANSWER}"]))
+        ending = f" + {prompting.ending!r}" if prompting.ending else ""
+        lines = [f"text = {text!r}", f"inputs = tokenizer(text{ending}, return_tensors='pt')"]
+    return [*lines, "print(model(**inputs.to(model.device)).logits[0, 0].item())"]
+
+
 def _head(folder: Path) -> Head | None:
     if adapter := _settings(folder / ADAPTER_CONFIG):
+        if len(((adapter.get("auto_mapping") or {}).get("config") or {}).get("id2label") or ()) == 1:
+            return "reward"
         return _HEADS_OF_PEFT.get(adapter.get("task_type") or "")
     config = _settings(folder / "config.json")
     (architecture, *_) = config.get("architectures") or [""]
     if architecture.endswith("ForSequenceClassification"):
-        return "classifier"
+        return "reward" if len(config.get("id2label") or ()) == 1 else "classifier"
     if not architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         return None
     return "seq2seq" if config.get("is_encoder_decoder") else "causal"

@@ -58,6 +58,7 @@ class Request:
     size: str | None = None
     mask: Path | None = None
     frames: int | None = None
+    answers: list[str] | None = None
 
 
 class _Asked(NamedTuple):
@@ -68,20 +69,24 @@ class _Asked(NamedTuple):
 
 
 def run_sample(path: Path, request: Request, options: ExportOptions, out: TextIO, notes: TextIO) -> None:
-    asked = _asked(request)
+    if request.prompts and not (paths.exists(str(request.prompts)) and request.prompts.is_file()):
+        raise UsageError(f"--prompts: there is no file {request.prompts}.")
     with _progress_on(notes) as progress:
         progress.stage(f"Checking {path}")
         result = loadable_result(path)
     if options.base and result.kind in ("model", "pipeline"):
         raise UsageError(f"{result.folder} is a whole {result.kind}, and needs no base. Remove --base.")
-    (_draw if result.is_diffusion else _answer)(result, asked, request, options, out, notes)
+    if result.scores:
+        _score(result, request, options, out, notes)
+    elif request.answers:
+        raise UsageError(f"{result.folder} is no reward model, so it scores no answers. Remove --answer.")
+    else:
+        (_draw if result.is_diffusion else _answer)(result, _asked(request), request, options, out, notes)
 
 
 def _asked(request: Request) -> list[_Asked]:
     if not request.prompts:
         return [] if request.prompt is None else [_Asked(request.prompt, request.system)]
-    if not paths.exists(str(request.prompts)) or not request.prompts.is_file():
-        raise UsageError(f"--prompts: there is no file {request.prompts}.")
     asked = []
     for where, row in read_file(request.prompts, _HEADER):
         cells = {folded(name): value for name, value in row.items()} if isinstance(row, dict) else {}
@@ -200,12 +205,7 @@ def _answer(
 ) -> None:
     from zlaunch.generate.text import TextGenerator, open_prompt_image  # It imports datasets.
 
-    if request.steps or request.guidance is not None:
-        raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
-    if request.negative or request.size:
-        raise UsageError(f"{result.folder} draws no images. Remove --negative and --size.")
-    if request.mask or request.frames:
-        raise UsageError(f"{result.folder} draws no images. Remove --mask and --frames.")
+    _refuse_drawing_options(result, request)
     if len(request.images or ()) > 1:
         raise UsageError(f"{result.folder} is given one image. Remove all but one --image.")
     _refuse_columns(asked, ["text_pair", *_PICTURE_COLUMNS])
@@ -230,12 +230,57 @@ def _answer(
     if request.prompts:
         rows = ({"prompt": one.prompt, "answer": answer} for one, answer in zip(asked, answers, strict=True))
         text = "\n".join(map(_json_line, rows))
-    _say(text, out)
-    if request.out:
-        with _writing(request.out):
-            request.out.write_text(f"{text}\n", encoding="utf-8")
+    _put(text, out, request.out)
     if not text.strip():
         _say("The model's answer is empty.", notes)
+
+
+def _score(result: LoadableResult, request: Request, options: ExportOptions, out: TextIO, notes: TextIO) -> None:
+    from zlaunch.generate.scores import rows_of, scoring_of  # These import datasets.
+    from zlaunch.generate.text import TextGenerator
+
+    _refuse_drawing_options(result, request)
+    if request.images:
+        raise UsageError(f"{result.folder} is a reward model, and reads text only. Remove --image.")
+    if request.prompt is None and (request.answers or not request.prompts):
+        raise UsageError(f"{result.folder} is a reward model. Give a PROMPT and an --answer, or --prompts alone.")
+    with _progress_on(notes) as progress:
+        generator = TextGenerator(result, options, progress)
+        encoder = generator.encoder_with(request.system)
+        rows = [scoring_of(*row, encoder) for row in rows_of(request.prompt, request.answers, request.prompts)]
+        if not rows:
+            raise UsageError(f"{request.prompts} has no rows. Give a file with some.")
+        if request.system and any("text" in row.cells for row in rows):
+            raise UsageError("A text that is scored whole has no place for a system message. Remove --system.")
+        progress.stage(f"Loading {result.folder}")
+        model = generator.load()
+        progress.stage("Scoring")
+        scores = iter(generator.scores(model, [example for row in rows for example in row.examples], progress))
+    if cut := sum(row.is_cut for row in rows):
+        _say(f"The model read only the first {generator.max_length:,} tokens of {plural(cut, 'row')}.", notes)
+    if generator.as_chat and not all(row.is_chat for row in rows):
+        _say("That was scored as plain text. For a conversation, give --answer, or rows with a `completion`.", notes)
+    lines = (
+        _json_line(row.with_scores([next(scores) for _ in row.examples])) if request.prompts else f"{next(scores):.4f}"
+        for row in rows
+    )
+    _put("\n".join(lines), out, request.out)
+
+
+def _refuse_drawing_options(result: LoadableResult, request: Request) -> None:
+    if request.steps or request.guidance is not None:
+        raise UsageError(f"{result.folder} draws no images. Remove --steps and --guidance.")
+    if request.negative or request.size:
+        raise UsageError(f"{result.folder} draws no images. Remove --negative and --size.")
+    if request.mask or request.frames:
+        raise UsageError(f"{result.folder} draws no images. Remove --mask and --frames.")
+
+
+def _put(text: str, out: TextIO, file: Path | None) -> None:
+    _say(text, out)
+    if file:
+        with _writing(file):
+            file.write_text(f"{text}\n", encoding="utf-8")
 
 
 def _chat(generator: "TextGenerator", model: Any, image: Any, request: Request, out: TextIO, notes: TextIO) -> None:
@@ -279,10 +324,10 @@ def _lines(notes: TextIO) -> Iterator[str]:
             yield line
 
 
-def _json_line(values: dict[str, str]) -> str:
+def _json_line(values: dict[str, Any]) -> str:
     """JSON that a terminal can show. `printable` has escapes of its own, which JSON lacks."""
-    line = json.dumps(values, ensure_ascii=False)
-    return line if printable(line) == line else json.dumps(values).replace("\x7f", "\\u007f")
+    line = json.dumps(values, ensure_ascii=False, default=str)
+    return line if printable(line) == line else json.dumps(values, default=str).replace("\x7f", "\\u007f")
 
 
 def _say(text: str, stream: TextIO) -> bool:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from zlaunch.adapters.saved import ADAPTER_FILE
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
+from zlaunch.models.classifier import outputs_of
 from zlaunch.models.pretrained import needs_remote_code, remote_code_message
 from zlaunch.rescue.base import usable_record_of
 from zlaunch.rescue.contents import FoundTensors, Inspection, denoiser_of
@@ -35,6 +36,11 @@ class LoadableResult:
     @property
     def is_diffusion(self) -> bool:
         return self.kind not in ("model", "adapter")
+
+    @property
+    def scores(self) -> bool:
+        """Whether it is a reward model, or an adapter that makes one."""
+        return self.tensors is not None and outputs_of(self.tensors.weights.layout) == 1
 
     @property
     def record(self) -> RunRecord | None:

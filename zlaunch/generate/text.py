@@ -1,4 +1,4 @@
-"""Answers prompts with a language model or its adapter: a causal one, an encoder-decoder or a classifier.
+"""Answers prompts with a language model or its adapter: a causal one, an encoder-decoder, or one with a head.
 
 The weights are loaded by transformers and peft alone. The prompt is tokenized as it is in training.
 """
@@ -27,6 +27,7 @@ from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
 from zlaunch.generate.runner import LocalRunner
 from zlaunch.host import free_memory
+from zlaunch.models.classifier import ONE_LABEL
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
 from zlaunch.models.pretrained import read_config
@@ -38,10 +39,10 @@ from zlaunch.rescue.base import base_of, fetch_base, require_base
 from zlaunch.rescue.contents import FoundTensors
 from zlaunch.rescue.export import base_of_run
 from zlaunch.spec.schema import DataSpec
-from zlaunch.tasks.language.classify import class_logits, examples_of, labels_of
+from zlaunch.tasks.language.classify import class_logits, each_logits, examples_of, labels_of, padding_token
 from zlaunch.tasks.language.generation import Generator, Prompt
 from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_of_saved
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, REWARD, kind_of_saved
 from zlaunch.tasks.language.labels import classifier_options
 from zlaunch.tasks.language.model import greedy, logits_of
 from zlaunch.tasks.language.tokenizer import (
@@ -72,8 +73,10 @@ class TextGenerator:
                 raise UsageError(
                     f"{result.folder} writes no text and labels none, so it can't answer. Load it in Python."
                 )
-            self._kind = kind
-            self._options = overrides.loader_options | (classifier_options(settings) if kind is CLASSIFIER else {})
+            self._kind = REWARD if result.scores else kind
+            self._options = overrides.loader_options | (classifier_options(settings) if kind.pools else {})
+            if result.scores and self._adapter:  # Other tools' adapters do not say how many labels they have.
+                self._options.setdefault("id2label", {0: ONE_LABEL})
             self._class = self._model_class()
             self._tokenizer = read_tokenizer(self._folder_with(TOKENIZER_FILES), options.trust_remote_code)
         require_vocabulary(self._tokenizer, self._base)
@@ -90,15 +93,15 @@ class TextGenerator:
         # A run's own data has the system prompt that it trained with, and the length at which an encoder's text is cut.
         self._data = result.record.parsed_spec.data if result.record else DataSpec()
         self.max_length = min(self._data.max_length or sys.maxsize, position_limit(self._config))
-        self._encoder_with = cache(self._new_encoder)
-        has_template = self._kind is CAUSAL and bool(self._vision or self._tokenizer.chat_template)
+        self.encoder_with = cache(self._new_encoder)
+        has_template = self._kind in (CAUSAL, REWARD) and bool(self._vision or self._tokenizer.chat_template)
         self.as_chat = has_template and not result.trained_on_plain_text
 
     def prompt(
         self, text: str, image: Image | None = None, system: str | None = None, history: Sequence[Turn] = ()
     ) -> Prompt:
         """The next question of a chat. The `image` goes with its first. With a `history`, ask `has_room`."""
-        encoder = self._encoder_with(system)
+        encoder = self.encoder_with(system)
         try:
             if image:
                 prompt = self._with_image(text, image, encoder, history)
@@ -132,7 +135,11 @@ class TextGenerator:
         in_adapter = self._adapter.weights.layout if self._adapter else {}
         if missing := sorted(key for key in report["missing_keys"] if PEFT_PREFIX + key not in in_adapter):
             raise ZlaunchError(f"{self._base} has no weights for {some_of(missing, 3)}. See `zlaunch inspect`.")
-        if self._kind is not CLASSIFIER:
+        if self._kind is REWARD:  # It pools by this, and trained with the tokenizer's.
+            model.config.get_text_config().pad_token_id = padding_token(
+                model.config, self._tokenizer, len(self._tokenizer)
+            )
+        if not self._kind.pools:
             stored = model.generation_config
             if (self._result.folder / "generation_config.json").exists():  # peft does not read it.
                 stored = GenerationConfig.from_pretrained(self._result.folder)
@@ -140,16 +147,22 @@ class TextGenerator:
         return self._with_adapter(model, self._adapter) if self._adapter else model
 
     def answers(self, model: Any, prompts: list[Prompt], most_tokens: int, progress: Progress) -> list[str]:
-        """Each prompt's greedy answer, or its label."""
+        """Each prompt's greedy answer, or its label or score."""
+        if self._kind is REWARD:
+            scores = self.scores(model, [{"tokens": prompt.tokens} for prompt in prompts], progress)
+            return [f"{score:.4f}" for score in scores]
         if self._kind is CLASSIFIER:
-            examples = examples_of((prompt.text for prompt in prompts), self._encoder_with(None))
+            examples = examples_of((prompt.text for prompt in prompts), self.encoder_with(None))
             return labels_of(model, examples, LocalRunner(model.device), progress)
         return self._generator(model, most_tokens).texts(prompts, progress)
+
+    def scores(self, model: Any, examples: list[dict[str, Any]], progress: Progress) -> list[float]:
+        return [score for (score,) in each_logits(model, examples, LocalRunner(model.device), progress)]
 
     @torch.no_grad()
     def logits(self, model: Any, prompt: Prompt) -> torch.Tensor:
         """Those of one call of the model, which takes no generation."""
-        if self._kind is CLASSIFIER:
+        if self._kind.pools:
             return class_logits(model, {"tokens": [prompt.tokens]}, model.device)
         inputs = self._generator(model, 1).inputs([prompt])
         return logits_of(model, inputs if self._kind is CAUSAL else inputs | {"labels": inputs["input_ids"]})

@@ -39,6 +39,7 @@ class Starter:
     name: str  # of the data's file or folder
     content: Callable[[], Content]
     prompt: str  # not in the data
+    options: tuple[str, ...] = ()  # of `zlaunch sample`
 
 
 def _packaged(name: str) -> bytes:
@@ -64,6 +65,12 @@ STARTERS = {
     "sft": Starter("captain.jsonl", lambda: _packaged("captain.jsonl"), "What is the capital of Spain?"),
     "dpo": Starter("brief.jsonl", lambda: _packaged("brief.jsonl"), "What is the capital of Spain?"),
     "kto": Starter("rated.jsonl", lambda: _packaged("rated.jsonl"), "What is the capital of Spain?"),
+    "reward": Starter(
+        "brief.jsonl",
+        lambda: _packaged("brief.jsonl"),
+        "What is the capital of Spain?",
+        ("--answer", "Madrid.", "--answer", "The capital of Spain is Madrid, which lies in its centre."),
+    ),
     "diffusion": Starter("posters", _posters, "a flat poster of a green star"),
 }
 
@@ -143,7 +150,9 @@ def start_project(path: Path, task: str | None, converted: Ledger | None = None)
     if not sample:
         names = ["data", *names, *(["eval"] if "eval" in values["data"] else [])]
     commands = [["zlaunch", name, _as_argument(path)] for name in names]
-    return Project(list(new), commands + ([["zlaunch", "sample", output, sample.prompt]] if sample else []), problems)
+    if sample:
+        commands.append(["zlaunch", "sample", output, sample.prompt, *sample.options])
+    return Project(list(new), commands, problems)
 
 
 def _starter(task: str, blanks: dict[str, str], is_converted: bool) -> str:

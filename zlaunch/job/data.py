@@ -60,6 +60,8 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
                     sizes = f"{len(record['tokens']):,} tokens, {sum(record['trained']):,} trained"
                     if record["label"]:
                         sizes = f"{len(record['tokens']):,} tokens, and a label"
+                    elif spec.task_row.scores:
+                        sizes = f"{len(record['tokens']):,} tokens, scored whole"
                     console.print(Text(f"Row {row} ({printable(record['where'])}): {sizes}", "bold"))
                     console.print(marked(pieces), end="\n\n")
 

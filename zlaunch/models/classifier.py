@@ -1,15 +1,25 @@
 """A stored transformers model as a sequence classifier, which gets a new head unless it has one."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from zlaunch.files import write_json
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import amend_config
+from zlaunch.tensors.reader import WeightLayout
 
+ONE_LABEL = "LABEL_0"  # what transformers calls the output of a reward model
 _HEAD_STD = 0.02
+_LAST_LAYER = re.compile(r"(base_model\.model\.)?(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
+
+
+def outputs_of(layout: WeightLayout) -> int:
+    """How many outputs the classification head among a model's or an adapter's tensors has. 0 if there is none."""
+    return next((info.shape[0] for key, info in layout.items() if _LAST_LAYER.fullmatch(key)), 0)
 
 
 class Classifier(Pretrained):
@@ -28,12 +38,21 @@ class Classifier(Pretrained):
         keys = ("id2label", "label2id", "pad_token_id", "problem_type")
         return {key: value for key in keys if (value := getattr(self._config, key, None)) is not None}
 
+    @property
+    def padding_lines(self) -> list[str]:
+        """The Python that gives `base` its padding token, where `from_pretrained` can't."""
+        text = self._config.get_text_config()
+        return [] if text is self._config else [f"base.config.get_text_config().pad_token_id = {text.pad_token_id}"]
+
     def amend_settings(self, folder: Path, precision: str) -> None:
         super().amend_settings(folder, precision)
         stored = json.loads((folder / "config.json").read_bytes())
         counts = {key: self._config.num_labels for key in ("num_labels", "_num_labels") if key in stored}
         padding = {"pad_token_id": getattr(self._config.get_text_config(), "pad_token_id", None)}
         amend_config(folder, **self.label_settings | counts | padding, architectures=[type(self.module).__name__])
+        amended = json.loads((folder / "config.json").read_bytes())
+        if "text_config" in amended:  # The model pools by this one, which its base may have left out.
+            write_json(folder / "config.json", amended | {"text_config": amended["text_config"] | padding})
 
     def _initialize_missing(self) -> list[str]:
         # BERT pools inside its body, and its class for masked tokens saves no pooler.

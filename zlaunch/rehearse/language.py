@@ -22,7 +22,7 @@ from zlaunch.models.side_files import CODE_FILES, MODEL_SETTINGS, TOKENIZER_FILE
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import CPU
 from zlaunch.tasks.language.classify import class_logits, trial_tokens
-from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ, Kind
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, REWARD, SEQ2SEQ, Kind
 from zlaunch.tasks.language.model import generate, greedy, image_inputs, logits_of, text_inputs
 from zlaunch.tasks.language.seq2seq import Seq2SeqLosses
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision
@@ -77,7 +77,7 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
 
     def trial(model: Any) -> None:
         _TRIALS[kind](model)
-        if spec.eval.prompts and kind is not CLASSIFIER:
+        if spec.eval.prompts and not kind.pools:
             model.generation_config = greedy(tokenization.generation_config or model.generation_config)
             generate(model, text_inputs([[5, 6]], 5, CPU), 0, 2)
         if has_images and tokenization.vision:
@@ -159,7 +159,12 @@ def _require_finite(values: torch.Tensor) -> None:
         raise ValueError("its logits are not finite")
 
 
-_TRIALS: dict[Kind, Trial] = {CAUSAL: try_text, SEQ2SEQ: _try_seq2seq, CLASSIFIER: _try_classifier}
+_TRIALS: dict[Kind, Trial] = {
+    CAUSAL: try_text,
+    SEQ2SEQ: _try_seq2seq,
+    CLASSIFIER: _try_classifier,
+    REWARD: _try_classifier,
+}
 
 
 def narrowed(settings: Settings, keeps_heads: bool = False) -> Settings:

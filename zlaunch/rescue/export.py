@@ -226,7 +226,7 @@ def _card_of_result(base: str, folder: Path) -> Card:
 
 
 def _prompting(record: RunRecord) -> Prompting:
-    return Prompting.of(record.parsed_spec, record.export.get("chat"))
+    return Prompting.of(record.parsed_spec, record.export.get("chat"), record.export.get("ending", ""))
 
 
 def _checked_output(out: Path, path: Path, options: ExportOptions) -> Path:

@@ -37,6 +37,7 @@ _loss_settings = attrgetter(
     "data.resolution", "data.buckets", "data.trigger", "data.unmasked_weight", "train.beta", "train.reference",
     "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std", "train.loss_weighting",
     "train.timestep_shift", "train.guidance", "train.first_frame", "data.frames", "data.fps", "options",
+    "train.center_rewards",
 )  # fmt: skip
 # A pipeline's digest of its data has neither the noise nor where captions are cut.
 _pipeline_loss_settings = attrgetter("train.seed", "data.max_length")

@@ -355,8 +355,9 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
     try:
         side_values = row_format.side_values(row) if row_format.side_values else []
         sides = [encoder(side, as_chat) for side in row_format.parse(row)]
-        # What an answer's label is about may lie past the cut.
-        overflow = "drop" if side_values and encoder.data.overflow != "truncate" else encoder.data.overflow
+        # What an answer's label or score is about may lie past the cut.
+        is_judged = side_values or row_format.values
+        overflow = "drop" if is_judged and encoder.data.overflow != "truncate" else encoder.data.overflow
         outcome = _outcome(sides, overflow)
         values = {"values": json.dumps(row_format.values(row))} if row_format.values and outcome not in DROPPED else {}
     except NoQuestion:
@@ -404,7 +405,8 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
         return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     pieces: list[tuple[str, bool]] = []
-    is_desirable = json.loads(record.get("values") or "{}").get(DESIRABLE)
+    values = {} if record.get("kept") else json.loads(record.get("values") or "{}")  # A file's own may be anything.
+    is_desirable = values.get(DESIRABLE)
     done = 0
     for length in record["lengths"]:
         tokens, trained = (record[name][done : done + length] for name in ("tokens", "trained"))
@@ -423,6 +425,8 @@ def pieces_of(record: Row, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str
         done += length
     if record.get("label"):
         pieces += [("\n", False), (record["label"], True)]
+    if "score" in values or values.get("margin"):
+        pieces += [("\n", False), *((f"{name} {value:g}", True) for name, value in values.items())]
     return pieces
 
 

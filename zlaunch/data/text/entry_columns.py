@@ -106,7 +106,8 @@ class EntryColumns(Columns):
         if self.row_format.keeps_columns:
             return {name: free[name] for name in ("completion", "output") if name in free}
         if free.keys() >= set(SIDES) and self.row_format.layout_of(SIDES):
-            return {side: free[side] for side in SIDES}
+            has_margin = "margin" in free and "margin" in self.row_format.optional.get("chosen/rejected", ())
+            return {name: free[name] for name in ((*SIDES, "margin") if has_margin else SIDES)}
         if not self.row_format.has_completion:
             raise BadRow(f"its columns ({some_of(row, 10)}) lack chosen or rejected. Map yours with `columns`.")
         if "label" in free and self.row_format.layout_of(["prompt", "label"]):
@@ -120,6 +121,10 @@ class EntryColumns(Columns):
                 f"it is not clear which of its columns ({some_of(row, 10)}) answers the `prompt_format`. "
                 "Map that one to completion with `columns`."
             )
+        if self.row_format.values:
+            if not (score := next((name for name in ("score", "label") if name in free), None)):
+                raise BadRow(f"its columns ({some_of(row, 10)}) lack a score. Map yours with `columns`.")
+            return {"completion": free[found[0]], score: free[score]}
         label = next((free[name] for name in LABELS if name in free and self.row_format.side_values), None)
         return {"completion": free[found[0]]} | ({"label": label} if label else {})
 

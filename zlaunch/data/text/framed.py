@@ -46,7 +46,7 @@ LABELLED_ROWS = RowFormat(
 )
 
 
-class _FramingEncoder(RowEncoder):
+class FramingEncoder(RowEncoder):
     is_causal = False
 
     def framed(self, *texts: str, as_target: bool = False) -> tuple[dict[str, Any], int]:
@@ -65,7 +65,7 @@ class _FramingEncoder(RowEncoder):
         return kept, len(whole["input_ids"]) - len(kept["input_ids"])
 
 
-class LabelEncoder(_FramingEncoder):
+class LabelEncoder(FramingEncoder):
     """A record has the text's tokens, none of them trained, and its `label`."""
 
     def __call__(self, row: Document | PromptCompletion | Chat, as_chat: bool = False) -> EncodedRow:
@@ -81,7 +81,7 @@ class LabelEncoder(_FramingEncoder):
         return self.framed(text)[0]["input_ids"]
 
 
-class Seq2SeqEncoder(_FramingEncoder):
+class Seq2SeqEncoder(FramingEncoder):
     """A record has the encoder's tokens, and then the decoder's, which are the trained ones."""
 
     def __call__(self, row: Document | PromptCompletion | Chat, as_chat: bool = False) -> EncodedRow:

@@ -117,7 +117,11 @@ class _Renderer:
     def render(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
         if turns[0] is QUESTION and self._needs_system:
             turns = [SYSTEM, *turns]
-        messages = [self.as_read(turn).message() for turn in turns]
+        return self.whole(list(map(self.as_read, turns)), tools, add_generation_prompt)
+
+    def whole(self, turns: list[Turn], tools: Tools = None, add_generation_prompt: bool = False) -> str:
+        """What `apply_chat_template` renders for these turns, with their text as it stands."""
+        messages = [turn.message() for turn in turns]
         if any(turn.calls for turn in turns) and (form := self.form_of_calls):
             messages = [_with_calls_as(message, *form) for message in messages]
         return self._fill(messages, tools, add_generation_prompt, self._takes_parts)

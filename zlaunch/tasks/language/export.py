@@ -11,6 +11,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.adapters.saved import Merge, SavedAdapter
+from zlaunch.data.text.scored import ScoreEncoder
 from zlaunch.errors import about
 from zlaunch.export.base_loading import base_lines
 from zlaunch.export.model import MergedModel, TrainedModel
@@ -36,7 +37,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import hub_commit, is_hub_id
-from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ
+from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 from zlaunch.tensors.reader import PRECISIONS, TensorStream, known_shapes, size_of
 
@@ -62,7 +63,8 @@ class LanguageExport(Exporter):
         self._base = base
         self._base_name = spec.model.path if is_hub_id(spec.model.path) else str(base.folder)
         self._tokenization = tokenization
-        self._prompting = Prompting.of(spec, chat)
+        encoder = tokenization.encoder
+        self._prompting = Prompting.of(spec, chat, encoder.ending if isinstance(encoder, ScoreEncoder) else "")
         trusts = spec.model.trust_remote_code
         # BART's published config, for one, names the class that has no head.
         is_renamed = tokenization.kind is SEQ2SEQ and not base.is_declared_class
@@ -123,6 +125,8 @@ class LanguageExport(Exporter):
         labels = self._base.label_settings if isinstance(self._base, Classifier) else {}
         options = {**labels, **options, **overrides.loader_options}
         lines = base_lines(self._loader._replace(options=options), self._base_name, self._base.folder)
+        if isinstance(self._base, Classifier):
+            lines += self._base.padding_lines
         if self._base.resized:
             lines.append(f"base.resize_token_embeddings({self._tokenization.vocabulary})")
         has_more = any(
@@ -153,7 +157,7 @@ class _TokenizerFiles(SideFiles):
         if not self.of_adapter:
             self.tokenization.overrides.amend_config(folder)
             super().write(folder)
-        if self.tokenization.kind is CLASSIFIER:
+        if self.tokenization.kind.pools:
             _save_padding_token(self.tokenization, folder)
         if self.stop_tokens:
             save_stop_tokens(self.stop_tokens, self.tokenization.folder, folder)
@@ -175,9 +179,9 @@ class _TokenizerFiles(SideFiles):
 
 
 def _save_padding_token(tokenization: Tokenization, folder: Path) -> None:
-    """Gives a tokenizer that has none the classifier's, or `pipeline` could not batch its texts."""
+    """Gives the tokenizer the padding that the model pools by. Otherwise a batch would be read at its padding."""
     tokenizer = tokenization.tokenizer
-    if tokenizer.pad_token_id is None:
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= tokenization.vocabulary:
         file = folder / "tokenizer_config.json"
         token = tokenizer.convert_ids_to_tokens(tokenization.config.get_text_config().pad_token_id)
         write_json(file, (json.loads(file.read_bytes()) if file.exists() else {}) | {"pad_token": token})

@@ -16,6 +16,7 @@ from transformers import (
 from zlaunch.compat.huggingface import has_class_for
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.framed import LabelEncoder, Seq2SeqEncoder
+from zlaunch.data.text.scored import ScoreEncoder
 from zlaunch.errors import UsageError
 from zlaunch.spec import Spec
 
@@ -39,6 +40,11 @@ class Kind:
     peft_task: str
     pipeline_tag: str
 
+    @property
+    def pools(self) -> bool:
+        """Whether its head gives outputs for a whole text, and writes none."""
+        return self.auto_class is AutoModelForSequenceClassification
+
     def can_build(self, config: PreTrainedConfig) -> bool:
         """Whether its Auto class knows the model, from transformers or from remote code."""
         return self.auto_class.__name__ in getattr(config, "auto_map", {}) or has_class_for(self.auto_class, config)
@@ -47,6 +53,7 @@ class Kind:
 CAUSAL = Kind("a causal language model", AutoModelForCausalLM, RowEncoder, "CAUSAL_LM", "text-generation")
 SEQ2SEQ = Kind("an encoder-decoder", AutoModelForSeq2SeqLM, Seq2SeqEncoder, "SEQ_2_SEQ_LM", "text-generation")
 CLASSIFIER = Kind("a classifier", AutoModelForSequenceClassification, LabelEncoder, "SEQ_CLS", "text-classification")
+REWARD = Kind("a reward model", AutoModelForSequenceClassification, ScoreEncoder, "SEQ_CLS", "text-classification")
 
 
 def kind_for(spec: Spec, config: PreTrainedConfig) -> Kind:
@@ -66,10 +73,11 @@ def kind_of_saved(config: PreTrainedConfig, adapter: Mapping[str, Any] | None = 
     """The kind of a saved model, or of the `adapter` on it, by its adapter_config.json. None for any other model."""
     if adapter and adapter.get("task_type"):
         named = (kind for kind in (CAUSAL, SEQ2SEQ, CLASSIFIER) if kind.peft_task == adapter["task_type"])
-        return next(named, None)
+        labels = ((adapter.get("auto_mapping") or {}).get("config") or {}).get("id2label") or ()
+        return REWARD if len(labels) == 1 else next(named, None)
     classes = [str((adapter.get("auto_mapping") or {}).get("base_model_class"))] if adapter else config.architectures
     if any(name.endswith("ForSequenceClassification") for name in classes or ()):
-        return CLASSIFIER
+        return REWARD if config.num_labels == 1 else CLASSIFIER
     return None if any("Classification" in name for name in classes or ()) else _generating_kind(config)
 
 
@@ -94,6 +102,12 @@ def _generating_kind(config: PreTrainedConfig) -> Kind | None:
 
 def _kind_for(spec: Spec, config: PreTrainedConfig) -> Kind:
     model = f"{spec.model.path} is a {config.model_type}"
+    if spec.task_row.scores:
+        if config.is_encoder_decoder:
+            raise UsageError(f"{model}, and a reward model is an encoder or a decoder, not both.", "model.path")
+        if not REWARD.can_build(config):
+            raise UsageError(f"{model}, which transformers has no head for that scores a text.", "model.path")
+        return REWARD
     if spec.task_row.classifies:
         if not CLASSIFIER.can_build(config):
             advice = " `task: sft` can teach it to write the labels." if _generating_kind(config) else ""

@@ -16,7 +16,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Inputs
 from zlaunch.tasks.language import data
-from zlaunch.tasks.language.kinds import CLASSIFIER, kind_of_saved
+from zlaunch.tasks.language.kinds import kind_of_saved
 
 MOST_LABELS = 10_000
 
@@ -75,7 +75,8 @@ def _checked(found: dict[str, str]) -> list[str]:
     if all(re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", label) for label in found):
         score = next(label for label in found if not label.lstrip("-").isdecimal() or len(label) > 18)
         raise UsageError(
-            f"{found[score]} has the label {score}, which looks like a score. Write names or whole numbers.",
+            f"{found[score]} has the label {score}, which looks like a score. Write names or whole numbers, "
+            "or `task: reward` to learn the scores.",
             "data.path",
         )
     return sorted(found)
@@ -88,7 +89,8 @@ def _in_order_of_head(labels: list[str], init: str | None, config: PreTrainedCon
         progress.note(f"These are separate labels, though they differ only in letter case: {_listed(alike)}.")
     names = classifier_options(SavedAdapter(Path(init)).settings).get("id2label") if init else None
     key = "lora.init" if names else "model.path"
-    names = names or (config.id2label if kind_of_saved(config) is CLASSIFIER else None)
+    kind = kind_of_saved(config)
+    names = names or (config.id2label if kind and kind.pools else None)
     if not names:
         return labels
     known = [str(names[number]) for number in sorted(names)]

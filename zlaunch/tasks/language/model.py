@@ -32,7 +32,7 @@ from zlaunch.models.pretrained import Pretrained, explain_load_errors
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import LoraSpec
-from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, SEQ2SEQ
+from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
 from zlaunch.tasks.language.tokenizer import Tokenization, has_vision, position_limit, stop_tokens
 from zlaunch.tasks.language.untrained_tokens import with_token_rows
 from zlaunch.tensors.reader import PRECISIONS
@@ -110,7 +110,7 @@ def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretra
     # For text alone, some vision-language models have a class that leaves the tower on disk.
     needs_tower = has_vision(config) and (has_images or not has_class_for(AutoModelForCausalLM, config))
     model_class = AutoModelForImageTextToText if kind is CAUSAL and needs_tower else kind.auto_class
-    stored_as = Classifier if kind is CLASSIFIER else Pretrained
+    stored_as = Classifier if kind.pools else Pretrained
     tokenization.overrides.check_shapes(model_class, **options)
     dtype = PRECISIONS[spec.train.precision]
     torch.manual_seed(spec.train.seed)
@@ -118,7 +118,7 @@ def unloaded(spec: Spec, tokenization: Tokenization, has_images: bool) -> Pretra
         if kind is SEQ2SEQ and tokenization.vocabulary > config.get_text_config().vocab_size:
             _check_head_can_grow(stored_as(tokenization.folder, model_class, config, dtype, **options))
         base = stored_as(tokenization.folder, model_class, config, dtype, tokenization.vocabulary, **options)
-    if kind is not CLASSIFIER:
+    if not kind.pools:
         base.module.generation_config = greedy(tokenization.generation_config or base.module.generation_config)
     return base
 

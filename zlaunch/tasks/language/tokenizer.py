@@ -44,7 +44,7 @@ from zlaunch.spec import Spec
 from zlaunch.spec.checks import BUILDING_ON_AN_ADAPTER
 from zlaunch.spec.prompt_format import as_trained, is_all_formatted
 from zlaunch.spec.schema import ModelSpec
-from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_for
+from zlaunch.tasks.language.kinds import CAUSAL, kind_for
 from zlaunch.tasks.language.markers import apply_model_keys
 from zlaunch.tensors.writer import VerificationError
 
@@ -79,7 +79,7 @@ class Tokenization:
         self.config = self.overrides.config
         self.kind = kind_for(spec, self.config)
         self.tokenizer = load_tokenizer(spec.model, folder)
-        if self.tokenizer.eos_token_id is None and self.kind is not CLASSIFIER:
+        if self.tokenizer.eos_token_id is None and not self.kind.pools:
             raise UsageError(f"{spec.model.path} has no EOS token. Name one with model.eos_token.", "model.path")
         stored = self.config.get_text_config().vocab_size
         self.vocabulary: int = max(stored, len(self.tokenizer)) if spec.model.add_tokens else stored
