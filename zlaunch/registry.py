@@ -94,6 +94,7 @@ class TaskRow:
         return {*self.modality.keys, *self.extra_keys} - set(self.refused_keys)
 
 
+_OF_SAMPLING = {"train.cache_tokens", "zero.gather_for_generation"}
 TASKS = {
     "sft": TaskRow(
         "zlaunch.tasks.language.sft:Sft",
@@ -137,7 +138,7 @@ TASKS = {
         "zlaunch.tasks.language.distill:Distill",
         LANGUAGE,
         section="distill",
-        extra_keys={"data.train_on"},
+        extra_keys={*_OF_SAMPLING, "data.train_on"},
         columns=COLUMNS - {"image", "images", "chosen", "rejected", "rejected_response", *_OF_CLASSIFIERS},
         columns_advice="It takes the text layouts of `task: sft`.",
     ),
@@ -145,7 +146,7 @@ TASKS = {
         "zlaunch.tasks.language.grpo:Grpo",
         LANGUAGE,
         section="grpo",
-        extra_keys={"train.reference"},
+        extra_keys={*_OF_SAMPLING, "train.reference"},
         refused_keys={"train.batch_tokens", "data.overflow", "eval.report_rows"},
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,

@@ -14,7 +14,7 @@ FREE_KEYS = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
     "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.packing",
     "train.liger", "train.tiled_mlp", "train.compile", "train.steps", "train.epochs", "report_to", "hub",
-    "distill.trust_remote_code",
+    "distill.trust_remote_code", "train.cache_tokens",
 )  # fmt: skip
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 CONTENT_KEYS = {

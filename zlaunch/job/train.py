@@ -46,6 +46,7 @@ AUTO_KEYS = (
     "launch.processes", "launch.device", "launch.nodes", "zero.resident", "data.cache", "train.micro_batch_size",
     "train.gradient_checkpointing", "train.packing", "train.liger", "train.precision", "export.dtype",
     "zero.sequence_parallel", "zero.offload_activations", "train.tiled_mlp", "train.compile",
+    "zero.gather_for_generation", "train.cache_tokens",
 )  # fmt: skip
 NEGLIGIBLE_SHARE = 0.03  # of a GPU's memory
 
@@ -60,6 +61,7 @@ _TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "train.optimizer"}
 _USELESS_KEYS = {
     Activity.LOADING: _TRAINING_KEYS - {"zero.resident"},
     Activity.PRECOMPUTE: _TRAINING_KEYS - _SHAPE_KEYS,
+    Activity.ROLLOUT: _BACKWARD_KEYS,
     Activity.TRAINING: set(),
     Activity.EVALUATION: _BACKWARD_KEYS,
     Activity.SAMPLING: _MICRO_BATCH_KEYS - _SHAPE_KEYS,
@@ -340,6 +342,10 @@ def _useful_changes(
 def _differences(failed: Plan, new: Plan) -> Iterator[str]:
     if new.spec.train.gradient_checkpointing != failed.spec.train.gradient_checkpointing:
         yield "gradient checkpointing"
+    if new.spec.train.cache_tokens != failed.spec.train.cache_tokens:
+        yield f"a KV cache of {plural(int(new.spec.train.cache_tokens), 'token')}"
+    if failed.spec.zero.gather_for_generation and not new.spec.zero.gather_for_generation:
+        yield "weights that are gathered for each sampled token"
     if LongRows.of(new.spec) != LongRows.of(failed.spec):
         yield long_rows_in_words(new.spec)
     if new.spec.zero.resident != failed.spec.zero.resident and new.ranks > 1:

@@ -3,6 +3,7 @@
 import bisect
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -39,6 +40,8 @@ class Limit(BaseModel):
     free_bytes: int = Field(gt=0)  # on each, at the time
     planned_bytes: int = Field(gt=0)  # what the job is planned for instead
     resident: float = Field(ge=0, le=1)  # the most that `zero.resident: auto` keeps gathered
+    cache_tokens: int | None = Field(None, gt=0)  # the most that `train.cache_tokens: auto` is
+    gathers: bool = True  # whether `zero.gather_for_generation: auto` may
     long_rows: LongRows = LongRows()  # the cheapest values that are still worth trying
 
     def of(self, free_bytes: int) -> int:
@@ -66,6 +69,7 @@ class Budget:
         self._spec = task.spec
         self._workload = workload
         self._machine = machine
+        vars(self).pop("_options", None)
         self._examples = task.examples.without_data()
         self._validation = task.validation and task.validation.without_data()
         limit = self._limit
@@ -102,7 +106,8 @@ class Budget:
             new = self._with_lighter_passes(old, activity, cuts, free_bytes if is_crowded else free_before)
             new = new or self._with_more_for_long_rows(old, activity)
         else:
-            new = self._with_less_resident(old, cuts[0])
+            new = self._with_lighter_sampling(old, cuts[0]) if activity is Activity.ROLLOUT else None
+            new = new or self._with_less_resident(old, cuts[0])
         if not new:
             return None
         if is_crowded:
@@ -113,6 +118,20 @@ class Budget:
         if not is_crowded:  # The next start sees for itself whether that program is still there.
             write_json(self._path, _LIMITS.dump_python(self._limits))
         return self._within(new, new.free_bytes), is_crowded
+
+    def _with_lighter_sampling(self, old: Limit, cut: float) -> Limit | None:
+        """A limit with a smaller KV cache, or once that is at its least, without the whole model."""
+        spec = self._plan.spec
+        if not (generation := self._workload.activations.generation):
+            return None
+        if (
+            self._given.train.cache_tokens == "auto"
+            and (tokens := int(spec.train.cache_tokens)) > generation.least_tokens
+        ):
+            return old.model_copy(update={"cache_tokens": max(generation.least_tokens, int(tokens * (1 - cut)))})
+        if self._given.zero.gather_for_generation == "auto" and spec.zero.gather_for_generation:
+            return old.model_copy(update={"gathers": False})
+        return None
 
     def _with_less_resident(self, old: Limit, cut: float) -> Limit | None:
         """A limit for the phases outside the passes, where the micro-batch and gradient checkpointing do not count."""
@@ -150,7 +169,7 @@ class Budget:
 
     def _with_more_for_long_rows(self, old: Limit, activity: Activity) -> Limit | None:
         """The next values of the keys for long rows that save enough. What they free is not spent again."""
-        options = options_for(self._spec, self._workload, self._machine)
+        options = self._options
         failed = LongRows.of(self._plan.spec)
 
         def taken(one: LongRows, memory: Memory) -> float:
@@ -183,16 +202,30 @@ class Budget:
         free_bytes = free_bytes or self._free_bytes
         smaller = replace(self._machine, gpu_memory=limit.of(free_bytes))
         # The keys for long rows are the last resort, so a cut in the planned bytes does not turn them on.
-        options = options_for(self._spec, self._workload, self._machine)
+        options = self._options
         worth_trying = {one: memory for one, memory in options.items() if one >= limit.long_rows}
         plan = plan_for(self._spec, self._workload, smaller, cheapest_within(worth_trying or options, free_bytes))
-        if self._given.zero.resident == "auto" and _resident(plan) > limit.resident:
-            spec = plan.spec.but(zero=plan.spec.zero.but(resident=limit.resident or False))
+        if (spec := self._capped(plan, limit)) != plan.spec:
             plan = replace(plan_for(spec, self._workload, smaller), most_tokens=plan.most_tokens)
         # The screen compares the estimate with the real card.
         taken = self._machine.gpu_memory - free_bytes
         memory, least = (one and replace(one, room=free_bytes, taken=taken) for one in (plan.memory, plan.least_memory))
         return replace(plan, memory=memory, least_memory=least)
+
+    def _capped(self, plan: Plan, limit: Limit) -> Spec:
+        """The plan's spec, with what was `auto` outside the passes held to the limit."""
+        given, train, zero = self._given, plan.spec.train, plan.spec.zero
+        if given.zero.resident == "auto" and _resident(plan) > limit.resident:
+            zero = zero.but(resident=limit.resident or False)
+        if given.zero.gather_for_generation == "auto" and not limit.gathers:
+            zero = zero.but(gather_for_generation=False)
+        if given.train.cache_tokens == "auto" and limit.cache_tokens:
+            train = train.but(cache_tokens=min(int(train.cache_tokens), limit.cache_tokens))
+        return plan.spec.but(train=train, zero=zero)
+
+    @cached_property
+    def _options(self) -> dict[LongRows, Memory]:
+        return options_for(self._spec, self._workload, self._machine)
 
     @property
     def _limit(self) -> Limit | None:

@@ -153,6 +153,10 @@ def _changes_to_speed(given: Spec, spec: Spec, workload: Workload) -> Iterator[C
         yield Change("zero.resident=auto", 1, "weights are gathered for each use")
     if train.micro_batch_size not in ("auto", 1):
         yield Change("train.micro_batch_size=auto", 1, "more micro-batches")
+    if zero.gather_for_generation is True:
+        yield Change("zero.gather_for_generation=auto", 3, "weights are gathered for each sampled token")
+    if train.cache_tokens != "auto":
+        yield Change("train.cache_tokens=auto", 1, "fewer completions are sampled at once")
     if train.gradient_checkpointing is False:
         yield Change("train.gradient_checkpointing=true", 3, "each block runs twice")
     if train.tiled_mlp is False and workload.activations.tiled:

@@ -31,7 +31,7 @@ NCCL_BUFFERS = 600_000_000
 FRAGMENTATION = 0.05
 
 # What a rank does outside its passes. "encoding" is `Task.encode`, and "warm_up" is loading and `Task.precompute`.
-PHASES = ("optimizer_step", "encoding", "warm_up", "evaluation", "sampling", "export")
+PHASES = ("optimizer_step", "encoding", "warm_up", "generation", "rollout", "evaluation", "sampling", "export")
 
 Breakdown = dict[str, float]  # bytes, under the names that `plan --json` prints
 
@@ -229,10 +229,28 @@ def _phase_peaks(spec: Spec, workload: Workload, held: float, validation_tokens:
         "optimizer_step": held + bucket + _updating(spec, sizes),
         "encoding": max(encoding, default=0),
         "warm_up": bucket + _before_step_1(spec, sizes, each.precompute),
+        "generation": held + bucket + _generating(spec, workload),
+        "rollout": running + each.rollout,
         "evaluation": running + evaluation_bytes(spec, workload, validation_tokens),
         "sampling": running + each.sampling,
         "export": held + bucket + (_gathering_masters(sizes) if on_gpus else _export(spec, workload.sizes)),
     }
+
+
+def _generating(spec: Spec, workload: Workload) -> float:
+    """The KV cache of a rollout, and the weights that are gathered for it. What is still `auto` takes the least."""
+    generation, model = workload.activations.generation, workload.generating
+    if not generation or not model:
+        return 0
+    gathered = _in_flight(spec, workload.kept_sizes)
+    if gathered and spec.zero.gather_for_generation is True:
+        # The first blocks are resident, and never an embedding or a head.
+        resident = float(spec.zero.resident) * weight_bytes(spec, workload.kept_sizes)
+        outside = 2 * model.largest_outside_blocks * _itemsize(spec)
+        gathered = min(weight_bytes(spec, model), max(outside, weight_bytes(spec, model) - resident))
+        gathered += model.largest_block * _itemsize(spec)
+    tokens = 0 if spec.train.cache_tokens == "auto" else min(spec.train.cache_tokens, generation.tokens)
+    return gathered + generation.fixed + generation.per_token * max(tokens, generation.least_tokens)
 
 
 def _before_step_1(spec: Spec, sizes: ModelSizes, activations: int) -> float:

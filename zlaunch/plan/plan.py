@@ -87,6 +87,7 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine, long_rows: LongRo
     long_rows = long_rows or cheapest_within(options, least.room)
     spec, most_tokens = _settle_auto(with_autos_off(long_rows.applied_to(spec)), workload, machine)
     tokens = workload.micro_batch_tokens(spec, most_tokens)
+    spec = _settle_generation(spec, workload, machine, tokens)
     memory = estimate_memory(spec, workload, machine, tokens, workload.validation_tokens(spec, most_tokens))
     return Plan(
         spec,
@@ -170,6 +171,31 @@ def _settle_auto(spec: Spec, workload: Workload, machine: Machine) -> tuple[Spec
         most_rows = math.ceil(share / math.ceil(share / max(1, most_tokens // padded_to)))
     spec = settled(checkpointing, resident)
     return spec.but(train=spec.train.but(micro_batch_size=most_rows)), most_tokens if packs else None
+
+
+def _settle_generation(spec: Spec, workload: Workload, machine: Machine, tokens: int) -> Spec:
+    """Sampling has a pass's memory, and what is spare. Gathering the model once is worth more than a large cache."""
+    if not (generation := workload.activations.generation):
+        return spec
+    room = max(FILL * machine.memory_per_rank(spec), estimate_memory(spec, workload, machine, tokens).peak + ROUNDING)
+
+    def has_room(changed: Spec) -> bool:
+        return estimate_memory(changed, workload, machine, tokens).peak <= room
+
+    def gathering(gathers: bool) -> Spec:
+        return spec.but(zero=spec.zero.but(gather_for_generation=gathers))
+
+    def caching(most: int) -> Spec:
+        return spec.but(train=spec.train.but(cache_tokens=most))
+
+    if spec.zero.gather_for_generation == "auto":
+        spec = gathering(has_room(gathering(True)))
+    if spec.train.cache_tokens == "auto":
+        # Prompts do not divide evenly, so a rank may get one more than its share.
+        share = math.ceil(workload.timetable.examples_per_step / spec.launch.ranks)
+        wanted = max(generation.least_tokens, generation.tokens * share // workload.timetable.examples_per_step)
+        spec = caching(_largest(generation.least_tokens, wanted, lambda most: has_room(caching(most))))
+    return spec
 
 
 def _largest(least: int, most: int, holds: Callable[[int], bool]) -> int:

@@ -115,6 +115,7 @@ class Workload:
     validation_rows: int = 0
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
     staged: Mapping[str, ModelSizes] = field(default_factory=dict)  # of each model that `Task.encode` runs
+    generating: ModelSizes | None = None  # of the model that samples in a rollout
     sample_size: tuple[int, int] = (0, 0)
     split_obstacle: str | None = None  # why ranks can't share a row
     attention_heads: tuple[int, int] = (1, 1)  # of queries and of keys, where they can
@@ -130,6 +131,7 @@ class Workload:
             name: one for name, one in task.components.items() if not one.is_kept or name in task.activations.encoding
         }
         obstacle = task.split_obstacle()
+        generation = task.activations.generation
         return cls(
             sizes=sizes,
             kept_sizes=sizes if len(kept) == len(task.components) else ModelSizes.of(kept),
@@ -143,6 +145,7 @@ class Workload:
             validation_rows=len(task.validation or ()),
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
             staged={name: ModelSizes.of([component]) for name, component in staged.items()},
+            generating=ModelSizes.of([task.components[generation.component]]) if generation else None,
             sample_size=task.sample_size(),
             split_obstacle=obstacle,
             attention_heads=(1, 1) if obstacle else task.attention_heads(),

@@ -24,7 +24,7 @@ from zlaunch.spec.schema import NO_TRACKER, DatasetSpec, Section, Spec
 
 DEEPSPEED = "zero.deepspeed."
 NULL = {"type": "null"}
-REQUIRED = ("output", "hub.repo")
+REQUIRED = ("output", "hub.repo", "grpo.rewards", "distill.teacher")
 _OPTIMIZERS = ", ".join(f"`{name}` ({row.about})" for name, row in OPTIMIZERS.items())
 
 
@@ -153,7 +153,6 @@ def json_schema() -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",  # the draft that every editor reads
         "$comment": "A zlaunch spec. Written by `zlaunch schema`.",
         **_section(""),
-        "required": ["output"],  # a spec for `zlaunch run` needs no more
         "if": built_in,
         "then": {"required": list(SHORT_FOR_PATH), "properties": dict.fromkeys(SHORT_FOR_PATH, with_path)},
     }
@@ -167,7 +166,8 @@ def _section(key: str) -> Schema:
     properties = {inner.rpartition(".")[2]: _key(inner) for inner in known_keys() if inner.rpartition(".")[0] == key}
     if key == "zero.deepspeed":
         properties |= _section(f"{key}.zero_optimization")["properties"]
-    required = {"required": ["repo"]} if key == "hub" else {}
+    needed = [name for section, _, name in (one.rpartition(".") for one in REQUIRED) if section == key]
+    required = {"required": needed} if needed else {}
     return {"type": "object", "properties": properties, "additionalProperties": False} | required
 
 

@@ -416,6 +416,8 @@ class TrainSpec(Section):
     """`auto` turns it on when a rank's rows would not fit without it."""
     tiled_mlp: Auto | bool = "auto"
     """Run each MLP on a part of the tokens at a time. `auto` turns it on when a long row would not fit without it."""
+    cache_tokens: Auto | Count = "auto"
+    """The most tokens in a GPU's [KV cache](grpo.md#memory) while it samples. `auto` is a whole step's, if they fit."""
     compile: Auto | bool = "auto"
     """[Compile](speed.md#compiling) the model's repeated blocks with `torch.compile`. `auto` does not."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -614,6 +616,8 @@ class ZeroSpec(Section):
     offload_activations: Auto | bool = "auto"
     """Keep what gradient checkpointing saves in the host's RAM. `auto` turns it on when a long row would not fit
     without it."""
+    gather_for_generation: Auto | bool = "auto"
+    """[Gather the model once](grpo.md#memory) for a step's sampling, and not for each token. `auto` does if it fits."""
     deepspeed: DeepSpeedSpec = DeepSpeedSpec()
     """[Settings](spec.md#deepspeed-settings) that are merged over the generated DeepSpeed JSON."""
 

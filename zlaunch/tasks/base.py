@@ -33,6 +33,16 @@ FP32 = torch.float32.itemsize
 Inputs = dict[str, Any]
 
 
+class GenerationSizes(NamedTuple):
+    """What a rollout's sampling takes on a rank, beside the weights."""
+
+    component: str  # the model that samples
+    fixed: int  # bytes
+    per_token: int  # bytes, for each token of the KV cache
+    least_tokens: int  # with which it can work
+    tokens: int  # of a whole step, over all ranks
+
+
 @dataclass(frozen=True)
 class Activations:
     """The bytes that a task holds beside its weights. A unit is a token or a pixel of a micro-batch."""
@@ -56,7 +66,8 @@ class Activations:
     encoding: Mapping[str, int] = field(default_factory=dict)  # the peak of each component in `Task.encode`
     precompute: int = 0  # the peak of `Task.precompute`
     sampling: int = 0  # the peak of `Task.sample`
-    rollout: int = 0  # the peak of `Task.rollout` on a rank, such as its KV cache
+    generation: GenerationSizes | None = None  # where `Task.rollout` samples
+    rollout: int = 0  # the peak of its other work, such as a reward model's passes
     loaded_row: int = 0  # the RAM of the pixels that a row brings to its step
     loaded_for_encoding: int = 0  # the RAM of those that `Task.encode` encodes at once
     guessed: str = ""  # why the model could not be traced, if so

@@ -94,6 +94,7 @@ class Training:
         records.stage("Loading the weights into partitions")
         kept = {name: component for name, component in components.items() if component.is_kept}
         self.engine.prepare(kept, checks_calls, spec.lora.plus_ratio if spec.lora else None, float(spec.zero.resident))
+        self.engine.gathers_for_generation = spec.zero.gather_for_generation is True
         self.checkpoints = Checkpoints(self.engine, run, record, records, exporter)
         self.position = Position()
 

@@ -39,6 +39,8 @@ MEMORY_ROWS = {
     "optimizer_step": "extra for the optimizer step",
     "encoding": "extra to fill the cache",
     "warm_up": "extra before step 1",
+    "generation": "extra for the KV cache",
+    "rollout": "extra for a rollout",
     "evaluation": "extra for validation",
     "sampling": "extra for sampling",
     "export": "extra for the export",
@@ -71,7 +73,8 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         **_inherited_fp32(spec_file, plan, machine),
         "Weights": _weights(plan),
-        "Batch": f"{_batch(plan)} a step: {_batch_split(plan, task)}",
+        "Batch": f"{_batch(plan, task)} a step: {_batch_split(plan, task)}",
+        **_sampling(plan, task),
         **({"Long rows": words} if (words := long_rows_in_words(spec)) else {}),
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({about}{plan.steps_per_epoch:,} an epoch){evaluations}",
@@ -203,7 +206,21 @@ def _weights(plan: Plan) -> str:
     return f"{share} stay gathered on each rank ({size}), for speed; zero.resident=false saves that memory"
 
 
-def _batch(plan: Plan) -> str:
+def _sampling(plan: Plan, task: Task) -> dict[str, str]:
+    if not (generation := task.activations.generation):
+        return {}
+    spec = plan.spec
+    tokens = max(generation.least_tokens, min(int(spec.train.cache_tokens), generation.tokens))
+    words = f"a KV cache of up to {plural(tokens, 'token')} on each rank ({decimal(tokens * generation.per_token)})"
+    if spec.zero.resident != 1 and (plan.ranks > 1 or spec.zero.offload == "all"):
+        often = "once for each rollout" if spec.zero.gather_for_generation else "for each token, which is slow"
+        words += f"; the model is gathered {often}"
+    return {"Sampling": words}
+
+
+def _batch(plan: Plan, task: Task) -> str:
+    if (copies := task.examples.copies) > 1:
+        return f"{plural(plan.rows_per_step // copies, 'prompt')} x {copies:,} completions"
     tokens = plan.spec.train.batch_tokens
     return f"up to {plural(tokens, 'token')}" if tokens else plural(plan.rows_per_step, "row")
 
@@ -237,6 +254,7 @@ def _defaults(spec_file: SpecFile, plan: Plan) -> Iterator[str]:
     # These mean nothing to most jobs.
     applies = {
         **dict.fromkeys(("path", "routers", "frozen_experts", "min_lr_ratio"), False),
+        **dict.fromkeys(("cache_tokens", "gather_for_generation"), False),  # They have a line of their own.
         "ema_warmup": train.ema,
         "router_aux_loss": train.router_aux_loss,
         "tiled_mlp": train.tiled_mlp,

@@ -35,6 +35,7 @@ Report = Callable[[Outcome, Rate], None]
 Run = Callable[[Callable[[], Any]], Any]  # calls a function where it can use the models
 
 MOST_OVERFLOWS_IN_A_ROW = 10
+OUTSIDE_STEPS = "run"  # the key of their trace, which would otherwise cost the next steps their prefetching
 
 
 class _InFlight(NamedTuple):
@@ -49,6 +50,8 @@ class _InFlight(NamedTuple):
 
 class Engine(Collectives):
     """Trains and runs all the models of a job, under one root in one DeepSpeed engine."""
+
+    gathers_for_generation = False  # whether `run_gathered` has room to gather a model that is not resident
 
     def __init__(self, accelerate_config: Path, launch: LaunchSpec, train: TrainSpec) -> None:
         super().__init__(accelerate_config, launch)
@@ -216,22 +219,14 @@ class Engine(Collectives):
 
     def run(self, work: Callable[[], Value]) -> Value:
         """Runs anything that uses the models, such as `generate`, in eval mode and without gradients."""
-        results: list[Value] = []
-        with self._breaking_on_error():
-            self.stop_if_asked()
-            self._is_in_a_call = True
-            self._deepspeed.eval()
-            with torch.no_grad(), self._as_zero3():
-                self._forward(lambda: results.append(work()))  # DeepSpeed's hooks accept only tensors back.
-            # Weights were prefetched for a backward pass that never came.
-            self._stage.release()
-            self._deepspeed.train()
-            self._is_in_a_call = False
-        return results[0]
+        return self._run(work, nullcontext())
 
     def run_gathered(self, model: torch.nn.Module, work: Callable[[bool], Value]) -> Value:
         """`run`. `work` is told whether the model is whole, so that each rank may call it as often as it likes."""
-        return self.run(partial(work, self._stage.resident.issuperset(model.parameters())))
+        is_whole = self._stage.is_whole(model)
+        if is_whole or not self.gathers_for_generation:
+            return self.run(partial(work, is_whole))
+        return self._run(partial(work, True), self._stage.with_whole(model))
 
     def map(
         self,
@@ -307,6 +302,21 @@ class Engine(Collectives):
                 f"The session can't continue, since an earlier call failed halfway and its error was caught "
                 f"({self._failure}). Fix that error, or let it end the job."
             )
+
+    def _run(self, work: Callable[[], Value], weights: AbstractContextManager[None]) -> Value:
+        results: list[Value] = []
+        with self._breaking_on_error():
+            self.stop_if_asked()
+            self._is_in_a_call = True
+            self._stage.use_trace(OUTSIDE_STEPS)
+            self._deepspeed.eval()
+            with torch.no_grad(), self._as_zero3(), weights:
+                self._forward(lambda: results.append(work()))  # DeepSpeed's hooks accept only tensors back.
+            # Weights were prefetched for a backward pass that never came.
+            self._stage.release()
+            self._deepspeed.train()
+            self._is_in_a_call = False
+        return results[0]
 
     def _passes(self, losses: Losses, idle: frozenset[str]) -> torch.Tensor:
         """Runs a step's forward and backward passes, and settles the last step after the first. Returns the loss."""

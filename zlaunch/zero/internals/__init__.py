@@ -1,5 +1,7 @@
 """Every use of a name that DeepSpeed does not promise to keep, and a few of torch's. `compat/versions.py` lists all."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from importlib import import_module
@@ -12,6 +14,8 @@ from deepspeed.accelerator import get_accelerator
 from zlaunch.compat import patch, patched
 
 SAVED_COUNTERS = ("global_steps", "global_samples", "skipped_steps")  # An engine's checkpoint holds these.
+COORDINATOR = "_PartitionedParameterCoordinator"  # before its private names
+_COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")
 
 
 def allow_cpu_ranks() -> None:
@@ -47,6 +51,25 @@ def allow_gloo_on_gpus() -> None:
         return stock(self, output_tensor, input_tensor.clone(), **options)
 
     patch(backend, "reduce_scatter_tensor", reduce_scatter)
+
+
+def coordinator_of(engine: Any) -> Any:
+    """What gathers, prefetches and releases the weights at stage 3."""
+    # An engine that does not train has the offload object in its optimizer's place.
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+
+
+@contextmanager
+def without_gathering(engine: Any) -> Iterator[None]:
+    """Inside, the engine's hooks do nothing, so its record of the modules' order stays that of the other ranks."""
+    coordinator = coordinator_of(engine)
+    for name in _COORDINATION:
+        patch(coordinator, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name in _COORDINATION:
+            delattr(coordinator, name)
 
 
 def is_partitioned(parameter: torch.Tensor) -> bool:

@@ -19,19 +19,15 @@ from zlaunch.compat import patch
 from zlaunch.compat.pytorch import all_gather_flat, is_in_backward_pass
 from zlaunch.errors import ZlaunchError
 from zlaunch.plan.workload import LEAST_BUCKET
-from zlaunch.zero.internals import is_partitioned
+from zlaunch.zero.internals import COORDINATOR, coordinator_of, is_partitioned
 from zlaunch.zero.internals.flats import Flat, give_watchable_inputs
 
 FlatOf = Mapping[torch.Tensor, Flat]  # by member
 
-_GATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
-
 
 def gather_stream(engine: Any) -> Any:
     """The stream on which DeepSpeed gathers and prefetches. It is None on CPU ranks."""
-    # An engine that does not train has the offload object in its optimizer's place.
-    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
-    return getattr(offload.get_param_coordinator(), _GATHER_STREAM)
+    return getattr(coordinator_of(engine), f"{COORDINATOR}__allgather_stream")
 
 
 class EngineRoot(nn.Module):

@@ -18,12 +18,11 @@ from torch import nn
 
 from zlaunch.compat import patch
 from zlaunch.tensors.checkpoint import span
-from zlaunch.zero.internals import SAVED_COUNTERS
+from zlaunch.zero.internals import COORDINATOR, SAVED_COUNTERS, coordinator_of, without_gathering
 from zlaunch.zero.internals.flats import Flat, give_watchable_inputs, join_gradients
 from zlaunch.zero.internals.gathering import EngineRoot, Resident, gather_stream, saving_no_weights
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-_COORDINATOR = "_PartitionedParameterCoordinator"  # before its private names
 _TRACE = ("__trace_mode", "__submodule_order", "__param_order", "__step_id_module_fetched_for")
 
 Values = Callable[[nn.Parameter], torch.Tensor]  # gives those of this rank's piece of a parameter
@@ -81,7 +80,7 @@ class Stage(ABC):
         module.whole.extend(self.holders(one for one in self._shapes if one in self.resident and one.requires_grad))
         trained = {block: [flat for flat in flats if flat.requires_grad] for block, flats in self.flats.items()}
         for block, flats in trained.items():
-            if flats and self._is_resident(block):
+            if flats and self.is_whole(block):
                 give_watchable_inputs(block, trains=True)
         self.engine = make_engine(module)
         for block, flats in trained.items():
@@ -92,6 +91,13 @@ class Stage(ABC):
             patch(self._scaler, "raise_error_at_min_scale", False)
 
     def forward_context(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def is_whole(self, model: nn.Module) -> bool:
+        return self.resident.issuperset(model.parameters())
+
+    def with_whole(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Inside, each rank may call this model as often as it likes, and no other model. `release` undoes it."""
         return nullcontext()
 
     def use_trace(self, key: Hashable) -> None:  # noqa: B027 (only stage 3 prefetches)
@@ -208,9 +214,6 @@ class Stage(ABC):
     def _note_where_bound(self) -> None:
         self._bound = [(one, one.data) for one in self.resident if one.requires_grad]
 
-    def _is_resident(self, module: nn.Module) -> bool:
-        return self.resident.issuperset(module.parameters())
-
     def _gather(self, holder: nn.Parameter, values: Values) -> dict[nn.Parameter, torch.Tensor]:
         """Each rank fills its pieces in. A sum of their bits then needs no word on where the others' lie."""
         size = holder.size_in_all if isinstance(holder, Flat) else self._shapes[holder].numel()
@@ -273,7 +276,7 @@ class Partitioned(Stage):
         # DeepSpeed's F.linear keeps the input of every frozen layer, and is slow. `saving_no_weights` does its job.
         self._config = config | {"zero_optimization": zero | {"memory_efficient_linear": False}}
         copies = dist.get_world_size() > 1 or "offload_param" in config["zero_optimization"]
-        self._gathers = copies and not self._is_resident(root)
+        self._gathers = copies and not self.is_whole(root)
         self._first: Any = None
         self._traces: dict[Hashable, dict[str, Any]] = {}
         self._trace_key: Hashable = None
@@ -288,13 +291,13 @@ class Partitioned(Stage):
 
     def start(self, make_engine: Callable[[nn.Module], Any]) -> None:
         module = self._engine_root
-        if not self._is_resident(self.root):
+        if not self.is_whole(self.root):
             module.add_all_but(self.flats, self.root)
         for block, flats in self.flats.items():
-            if not self._is_resident(block):
+            if not self.is_whole(block):
                 module.add_block(block, flats)
         super().start(make_engine)
-        partitioned = (one for one in self.root.modules() if not self._is_resident(one))
+        partitioned = (one for one in self.root.modules() if not self.is_whole(one))
         module.gather_on_access(partitioned, self.flat_of, gather_stream(self.engine))
         self._resident_holders = Resident(module.whole)
         del module.whole
@@ -302,17 +305,26 @@ class Partitioned(Stage):
 
     def use_trace(self, key: Hashable) -> None:
         """DeepSpeed prefetches by one recorded order, and after any other needs two passes to record it anew."""
-        coordinator = self.engine.optimizer.parameter_offload.get_param_coordinator()
+        coordinator = coordinator_of(self.engine)
         if self._trace_key is not None:
-            self._traces[self._trace_key] = {name: getattr(coordinator, _COORDINATOR + name) for name in _TRACE}
+            self._traces[self._trace_key] = {name: getattr(coordinator, COORDINATOR + name) for name in _TRACE}
             unrecorded: list[Any] = [ZeRoTraceMode.INVALID, [], [], defaultdict(deque)]
             blank = dict(zip(_TRACE, unrecorded, strict=True))
             for name, value in self._traces.get(key, blank).items():
-                patch(coordinator, _COORDINATOR + name, value)
+                patch(coordinator, COORDINATOR + name, value)
         self._trace_key = key
 
     def forward_context(self) -> AbstractContextManager[None]:
         return saving_no_weights(self.flat_of) if self._gathers else nullcontext()
+
+    @contextmanager
+    def with_whole(self, model: nn.Module) -> Iterator[None]:
+        self.release()
+        holders: list[Any] = self.holders(one for one in model.parameters() if one not in self.resident)
+        for holder in holders:
+            holder.all_gather_coalesced([holder]).wait()  # On a single rank, this copies nothing.
+        with without_gathering(self.engine):
+            yield
 
     def optimized_parameters(self) -> set[nn.Parameter]:
         return {holder for group in self.engine.optimizer.fp16_groups for holder in group}

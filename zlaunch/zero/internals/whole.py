@@ -15,7 +15,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import safe_get_local_fp32_param, safe_set_local_fp32_param
 from torch import nn
 
-from zlaunch.compat import patch, wrap
+from zlaunch.compat import wrap
 from zlaunch.compat.pytorch import all_gather_flat, storage_users
 from zlaunch.errors import ZlaunchError, some_of
 from zlaunch.tensors.reader import UnreadableWeights
@@ -23,7 +23,6 @@ from zlaunch.tensors.training_state import LazyTensor, ZeroShards, read_structur
 from zlaunch.zero.internals import SAVED_COUNTERS, step_device
 
 _FIRST_MODEL_FILE = "zero_pp_rank_0_mp_rank_00_model_states.pt"
-_COORDINATION = ("reset_step", "trace_prologue", "record_module", "fetch_sub_module", "release_sub_module")
 _MODULE_STATE = ("_original_parameters", "_external_params", "all_parameters", "pre_bwd_fn", "post_bwd_fn", "to_empty")
 
 
@@ -128,20 +127,6 @@ def unpartition(parameter: nn.Parameter, whole: torch.Tensor) -> None:
     for name, value in list(vars(parameter).items()):
         if name.startswith("ds_") or callable(value):
             delattr(parameter, name)
-
-
-@contextmanager
-def without_gathering(engine: Any) -> Iterator[None]:
-    """Inside, the engine's hooks do nothing, so its record of the modules' order stays that of the other ranks."""
-    # An engine that does not train has the offload object in its optimizer's place.
-    coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
-    for name in _COORDINATION:
-        patch(coordinator, name, lambda *_, **__: None)
-    try:
-        yield
-    finally:
-        for name in _COORDINATION:
-            delattr(coordinator, name)
 
 
 @contextmanager

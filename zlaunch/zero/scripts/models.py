@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from zlaunch.compat import wrap
 from zlaunch.compat.huggingface import without_zero3
 from zlaunch.compat.pytorch import tree_leaves
-from zlaunch.zero.internals import is_partitioned, whole
+from zlaunch.zero.internals import is_partitioned, whole, without_gathering
 from zlaunch.zero.scripts.sync_points import Call, SyncPoints
 from zlaunch.zero.scripts.weights import WholeWeights
 
@@ -174,7 +174,7 @@ class Models:
         with self._sync_points.suspended(), without_zero3(), ExitStack() as stack:
             for engine in self.engines:
                 if engine.zero_optimization_stage() == 3:
-                    stack.enter_context(whole.without_gathering(engine))
+                    stack.enter_context(without_gathering(engine))
             yield
 
     def _gather_parameters(self, stock: Any, context: Any) -> None:
