@@ -12,6 +12,7 @@ PROMPTS = [
         zip(tiny.rows(6), ["plain", "tied", "partly", "unscored", "plain", "one scored"], strict=True)
     )
 ]
+HELD_OUT = [row | {"number": 100 + row["number"]} for row in PROMPTS[:5]]
 SETTINGS = {"generations": 4, "max_new_tokens": 9}
 WEIGHTS = [1.0, 0.3]
 
@@ -48,8 +49,9 @@ def save_model(folder, architecture="llama", **settings):
 
 
 def write_spec(folder, model, ranks=2, rows=PROMPTS, grpo=None, train=None, **sections):
-    """Three prompts a step, under the rewards of `REWARDS`."""
+    """Three prompts a step, under the rewards of `REWARDS`. held.jsonl is there for `data.eval`."""
     (folder / "completions").mkdir(parents=True)
+    tiny.save_rows(folder / "held.jsonl", HELD_OUT)
     file = folder / "scoring.py"
     file.write_text(REWARDS)
     rewards = [f"{file}:odd", {"function": f"{file}:short", "weight": WEIGHTS[1]}, f"{file}:recorded"]
@@ -83,7 +85,7 @@ def trained_by_trl(folder, model, steps=4, **settings):
 
     class Replaying(trl.GRPOTrainer):
         def _generate_single_turn(self, *_args, **_kwargs):
-            groups = sorted(key for key in recorded if key[0] == self.state.global_step)
+            groups = sorted(key for key in recorded if key[0] == self.state.global_step and key[1] < 100)
             return [ids for key in groups for ids in recorded[key]], None, None
 
     return trl_oracle.train(

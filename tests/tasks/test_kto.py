@@ -104,7 +104,9 @@ def test_it_equals_trl_on_one_rank_and_on_three_with_a_resume(tmp_path, llama, b
     report = json.loads(launchers.zlaunch("eval", spec, "--json", cwd=tmp_path).stdout)
     assert [report[name] for name in MEASURES] == pytest.approx([three.summary[name] for name in held_out], abs=1e-4)
     good = [row for row in HELD_OUT if row["label"]]
-    assert [line["expected"] for line in jobs.json_lines(tmp_path / report["answers"])] == [r["completion"] for r in good]
+    assert [line["expected"] for line in jobs.json_lines(tmp_path / report["answers"])] == [
+        r["completion"] for r in good
+    ]
     with torch.no_grad():
         gains = [oracle.mean_loss(one, tiny.tokenizer(), good) for one in (oracle.load(llama), trained.model)]
     tokens = sum(len(row["completion"]) + 1 for row in good)
@@ -146,7 +148,9 @@ def test_on_every_gpu(tmp_path, llama, by_trl, has_lora, settings, tolerance):
 def test_a_prompt_takes_its_images_to_the_answer_of_another(tmp_path, architecture):
     base = vision.save_model(tmp_path / "base", architecture)
     _, chats = vision.save_rows(tmp_path)
-    rows = [chat | {"label": label} for chat, label in zip(chats[:2] + chats[-2:], [True, True, False, True], strict=True)]
+    rows = [
+        chat | {"label": label} for chat, label in zip(chats[:2] + chats[-2:], [True, True, False, True], strict=True)
+    ]
     data = tiny.save_rows(tmp_path / "labelled.jsonl", rows)
     train = {"steps": 3, "max_grad_norm": 0, "micro_batch_size": 1}
     job = jobs.forked(jobs.write_spec(tmp_path, base, data, 3, task="kto", train=train))
@@ -161,12 +165,19 @@ def test_a_prompt_takes_its_images_to_the_answer_of_another(tmp_path, architectu
         start = processor.apply_chat_template(messages, add_generation_prompt=True, **options).input_ids.shape[1]
         inputs = processor.apply_chat_template(messages + answering["messages"][-1:], **options)
         ours, theirs = (
-            torch.nn.functional.cross_entropy(one(**inputs).logits[0, start - 1 : -2], inputs.input_ids[0, start:-1], reduction="sum")
+            torch.nn.functional.cross_entropy(
+                one(**inputs).logits[0, start - 1 : -2], inputs.input_ids[0, start:-1], reduction="sum"
+            )
             for one in (model, reference)
         )
         return theirs.detach() - ours
 
-    optimizer = torch.optim.SGD([*model.model.language_model.parameters(), *model.lm_head.parameters()][: -1 if architecture == "gemma3" else None], lr=0.1)
+    optimizer = torch.optim.SGD(
+        [*model.model.language_model.parameters(), *model.lm_head.parameters()][
+            : -1 if architecture == "gemma3" else None
+        ],
+        lr=0.1,
+    )
     for line in job.metrics:
         kl = max(0, sum(log_ratio(row, rows[n - 1]).item() for n, row in enumerate(rows)) / 4)
         loss = sum(1 - torch.sigmoid((0.1 if row["label"] else -0.1) * (log_ratio(row, row) - kl)) for row in rows) / 4
@@ -188,7 +199,10 @@ def met(rows, step, max_length=100):
     ones = np.ones(len(records), int)
     pairs = mismatched(Examples(load, ones, ones), np.array(step), max_length)
     loaded = pairs.load(list(range(len(pairs))), 0)
-    joined = ({"tokens": tokens, "trained": trained} for tokens, trained in zip(loaded["tokens"], loaded["trained"], strict=True))
+    joined = (
+        {"tokens": tokens, "trained": trained}
+        for tokens, trained in zip(loaded["tokens"], loaded["trained"], strict=True)
+    )
     return [templates.marked(record, tiny.tokenizer()).replace("<|end|>", ".") for record in joined]
 
 
@@ -200,7 +214,11 @@ def labelled(*texts):
     ("rows", "step", "expected"),
     [
         (labelled("a1", "b2", "c3"), [0, 1, 2], "a.«3.» b.«1.» c.«2.»"),
-        ([{"prompt": q, "chosen": f"{q}+", "rejected": f"{q}-"} for q in "ab"], [0, 1, 2, 3], "a.«b+.» a.«b-.» b.«a+.» b.«a-.»"),
+        (
+            [{"prompt": q, "chosen": f"{q}+", "rejected": f"{q}-"} for q in "ab"],
+            [0, 1, 2, 3],
+            "a.«b+.» a.«b-.» b.«a+.» b.«a-.»",
+        ),
         (labelled("a1", "a2", "a3", "b4"), [0, 1, 2, 3], "a.«4.» b.«3.»"),
         (labelled("a1", "b2", "c3", "d4"), [3], "d.«2.»"),
         (labelled("a1", "a2", "b3", "b4"), [0, 1], "a.«3.» a.«4.»"),
@@ -211,14 +229,19 @@ def test_a_prompt_never_meets_its_own_answer(rows, step, expected):
 
 
 def test_an_answer_of_several_turns_moves_whole_and_is_cut_at_the_length():
-    turns = [{"role": role, "content": text} for role, text in zip(["assistant", "user", "assistant"], "1q2", strict=True)]
+    turns = [
+        {"role": role, "content": text} for role, text in zip(["assistant", "user", "assistant"], "1q2", strict=True)
+    ]
     rows = [{"prompt": "a", "completion": turns, "label": True}, {"prompt": "bbb", "completion": "3", "label": False}]
     assert met(rows, [0, 1]) == ["a.«3.»", "bbb.«1.»q.«2.»"]
     assert met(rows, [0, 1], max_length=9) == ["a.«3.»", "bbb.«1.»q.«2»"]
 
 
 def test_the_plan_counts_a_mismatched_row_that_is_longer_than_any_row(tmp_path, llama):
-    rows = [{"prompt": "a" * 200, "completion": "b", "label": True}, {"prompt": "a", "completion": "b" * 200, "label": False}]
+    rows = [
+        {"prompt": "a" * 200, "completion": "b", "label": True},
+        {"prompt": "a", "completion": "b" * 200, "label": False},
+    ]
     task, _ = checked_task(jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), task="kto"))
     longest = mismatched(task.examples, np.arange(2), 10**6).sizes.max()
     assert Workload.of(task).longest_validation >= longest > 400
