@@ -129,7 +129,7 @@ def test_a_row_that_asks_nothing_is_counted(row):
 def test_what_would_be_lost_is_refused():
     with pytest.raises(BadRow, match="has images, and takes text only"):
         record_of({"prompt": "Q", "image": "a.png"})
-    with pytest.raises(BadRow, match="each of question.* could be its prompt"):
+    with pytest.raises(BadRow, match=r"each of question.* could be its prompt"):
         record_of({"question": "Q", "problem": "P"})
     with pytest.raises(UsageError, match="has tools, which the chat template leaves out"):
         record_of({"prompt": [QUESTION], "tools": [TOOL]}, "gemma")

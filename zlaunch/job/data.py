@@ -25,7 +25,7 @@ from zlaunch.tasks.language.base import row_format_of
 from zlaunch.tasks.language.tokenizer import Tokenization, position_limit
 from zlaunch.ui.plan import CLOSES, OPENS, example_values, marked
 from zlaunch.ui.screen import Screen
-from zlaunch.ui.text import printable
+from zlaunch.ui.text import printable, truncated
 
 RECORDS_AT_ONCE = 16
 
@@ -46,7 +46,7 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
             screen.note(f"{len(np.unique(row_of[validation])):,} rows have validation sequences, which are not shown.")
         if ranges:
             shown = _of_rows(shown, row_of, ranges, screen)
-        if not as_json:
+        if not as_json and not spec.grpo:
             screen.note(f"The trained tokens are in {OPENS} {CLOSES}.")
     console = Console(file=out, soft_wrap=True, highlight=False)
     with printing_to(out):
@@ -62,6 +62,11 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
                         sizes = f"{len(record['tokens']):,} tokens, and a label"
                     elif spec.task_row.scores:
                         sizes = f"{len(record['tokens']):,} tokens, scored whole"
+                    elif spec.grpo:
+                        columns = json.dumps(json.loads(record["values"])["columns"], ensure_ascii=False)
+                        sizes = (
+                            f"{len(record['tokens']):,} tokens. The rewards get: {printable(truncated(columns, 300))}"
+                        )
                     console.print(Text(f"Row {row} ({printable(record['where'])}): {sizes}", "bold"))
                     console.print(marked(pieces), end="\n\n")
 

@@ -48,6 +48,7 @@ _LISTED = (
     "data.resolution", "data.prior.count", "lora.targets", "lora.also_train", "train.batch_size", "train.warmup_steps",
     "train.gradient_checkpointing", "zero.resident", "eval.inference_steps", "train.batch_tokens",
     "train.warmup_ratio", "train.freeze", "eval.size", "data.frames", "eval.frames", "distill.max_new_tokens",
+    "grpo.generations", "grpo.max_new_tokens",
 )  # fmt: skip
 
 Launch = Callable[..., None]

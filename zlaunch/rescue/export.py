@@ -33,7 +33,8 @@ from zlaunch.tasks import task_class
 from zlaunch.tensors.checkpoint import Checkpoint, RunRecord
 from zlaunch.tensors.reader import known_shapes
 
-_OUTCOME = ("steps", "skipped_steps", "loss", "eval_loss_before", "eval_loss")  # the keys of summary.json on a card
+# The keys of summary.json on a card.
+_OUTCOME = ("steps", "skipped_steps", "loss", "eval_loss_before", "eval_loss", "eval_reward_before", "eval_reward")
 
 
 def export(path: Path, out: Path, options: ExportOptions, progress: Progress) -> list[Result]:

@@ -34,6 +34,7 @@ FEATURES = Features(
     split=Value("int32"),  # of a pair: where the rejected side begins
     label=Value("string"),  # of a classifier's row
     values=Value("large_string"),  # those of `RowFormat.values`, as JSON
+    kept=List(Value("string")),  # the names of their "columns", where the format keeps those
     token_types=List(Value("int8")),  # of a classifier's row: which of its two texts each token is from
     texts=List(Value("large_string")),  # of each sequence: its prompt, if it has images
     image_counts=List(Value("int32")),  # of each sequence
@@ -52,7 +53,6 @@ FEATURES = Features(
     lost=Value("int64"),
     skipped_answers=Value("int32"),
     unused=List(Value("string")),
-    kept=List(Value("string")),  # the names of the columns that `values` has
 )
 _NOT_FIRST = {"first": False, "fate": "", "lost": 0, "skipped_answers": 0, "unused": []}
 
@@ -359,7 +359,10 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
         is_judged = side_values or row_format.values
         overflow = "drop" if is_judged and encoder.data.overflow != "truncate" else encoder.data.overflow
         outcome = _outcome(sides, overflow)
-        values = {"values": json.dumps(row_format.values(row))} if row_format.values and outcome not in DROPPED else {}
+        values: Row = {}
+        if row_format.values and outcome not in DROPPED:
+            of_row = row_format.values(row)
+            values = {"values": json.dumps(of_row), "kept": list(of_row["columns"]) if KEPT in row else []}
     except NoQuestion:
         sides = [EncodedRow()]
         outcome = RowOutcome.NO_QUESTION
@@ -374,7 +377,6 @@ def sequences_of(where: str, row: Row, encoder: RowEncoder, row_format: RowForma
         "lost": sum(side.lost if is_kept else side.lost + side.kept for side in sides),
         "skipped_answers": sum(side.skipped_answers for side in sides) if is_kept else 0,
         "unused": row.get(UNUSED, []),
-        "kept": list(row.get(KEPT, ())),
     }
     sequences = [sequence for side in sides for sequence in side.sequences]
     if not is_kept:

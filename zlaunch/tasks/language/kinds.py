@@ -121,6 +121,6 @@ def _kind_for(spec: Spec, config: PreTrainedConfig) -> Kind:
         )
     if kind is SEQ2SEQ and config.model_type in UNUSUAL_DECODERS:
         raise UsageError(f"{model}, whose decoder needs a loss of its own. Write a custom task.", "model.path")
-    if not kind or (kind is SEQ2SEQ and spec.task_row.unit != "tokens"):
+    if not kind or (kind is SEQ2SEQ and (spec.task_row.unit != "tokens" or spec.grpo)):
         raise UsageError(f"{model}, and this task needs a causal language model.", "model.path")
     return kind
