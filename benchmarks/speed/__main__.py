@@ -1,10 +1,12 @@
 """Whole commands of zlaunch and its peers, in turn on the same work: python -m benchmarks.speed DATA.jsonl
 
-It fails unless the mean losses of the language contenders agree within 3%. docs/measured.md has the method.
+It fails unless the mean losses of the language contenders agree within 3%, or for GRPO their generated tokens within
+5%. docs/measured.md has the method.
 """
 
 import argparse
 import itertools
+import json
 import statistics
 import subprocess
 import sys
@@ -40,9 +42,12 @@ WORKLOADS = {
     "lora": ("trl", "fastest", "zlaunch", "partitioned", "floor"),
     "full": ("trl", "fastest", "zlaunch", "floor"),
     "diffusion": ("diffusers", "zlaunch"),
+    "grpo": ("trl", "zlaunch", "partitioned"),
 }
 ROOT = Path(__file__).resolve().parents[2]
 SIDE = 256
+GENERATIONS = 8
+TOKEN_TOLERANCE = 0.05  # Each contender samples its own completions.
 
 
 def arguments() -> argparse.Namespace:
@@ -54,13 +59,16 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if has_bf16() else "fp32")
-    parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, or 2 images, for each rank")
-    parser.add_argument("--peer-rows", type=int, choices=[1, 2, 4], default=2, help="at once, for TRL under ZeRO-3")
+    parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, 2 images or 2 prompts for each rank")
+    parser.add_argument("--new-tokens", type=int, default=128, help="the most in a completion of GRPO")
+    parser.add_argument(
+        "--peer-rows", type=int, choices=[1, 2, 4, 8, 16], default=2, help="at once, for TRL under ZeRO-3"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--checkpointing", action="store_true")
     given = parser.parse_args()
     if not given.data and given.workloads != ["diffusion"]:
-        parser.error("lora and full need data")
+        parser.error("lora, full and grpo need data")
     if given.steps <= UNSTEADY_STEPS:
         parser.error(f"a steady step needs --steps {UNSTEADY_STEPS + 1} or more")
     for checkout in given.checkout:
@@ -83,14 +91,14 @@ def contenders_of(workload: str, given: argparse.Namespace) -> list[Contender]:
 
 
 def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    batch_size = given.ranks * (2 if workload == "diffusion" else 4)
+    batch_size = given.ranks * (2 if workload in ("diffusion", "grpo") else 4)
     rows = batch_size * given.steps
     train = {
         "batch_size": batch_size,
         "epochs": 1,
         "precision": given.precision,
         "gradient_checkpointing": given.checkpointing,
-        "learning_rate": 1e-5 if workload == "full" else 2e-4,
+        "learning_rate": 1e-5 if workload in ("full", "grpo") else 2e-4,
         "schedule": "constant",
     }
     launch = {"processes": given.ranks, "device": "cuda" if torch.cuda.is_available() else "cpu"}
@@ -105,23 +113,31 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
         taken = list(itertools.islice(filter(str.strip, lines), rows))
     if len(taken) < rows:
         raise SystemExit(f"{given.steps} steps need {rows} rows, and {given.data} has {len(taken)}.")
-    (scratch / "rows.jsonl").write_text("".join(taken))
-    data = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "max_length": 512, "template": False}
     model = str(Path(given.model).resolve()) if Path(given.model).exists() else given.model
-    return spec | {"task": "sft", "model": model, "data": data}
+    data: dict[str, Any] = {"path": str(scratch / "rows.jsonl"), "shuffle": False}
+    if workload == "grpo":
+        chats = [{"prompt": [{"role": "user", "content": json.loads(line)["prompt"]}]} for line in taken]
+        (scratch / "rows.jsonl").write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
+        rewards = [f"{__package__}.reward:mean_token"]
+        grpo = {"rewards": rewards, "generations": GENERATIONS, "max_new_tokens": given.new_tokens}
+        return spec | {"task": "grpo", "model": model, "data": data, "grpo": grpo}
+    (scratch / "rows.jsonl").write_text("".join(taken))
+    return spec | {"task": "sft", "model": model, "data": data | {"max_length": 512, "template": False}}
 
 
-def row(name: str, timing: Timing) -> str:
+def row(name: str, timing: Timing, generates: bool) -> str:
     whole, outside, first, steady = (f"{seconds:.3g} s" for seconds in timing[:4])
     if name == FLOOR:
         return f"| {name} | | | | {steady} | | |"
-    rest = f"{timing.peak_bytes / 1e9:.2f} GB | {timing.mean_loss:.4f}"
+    work = f"{timing.steady_tokens:,.0f}" if generates else f"{timing.mean_loss:.4f}"
+    rest = f"{timing.peak_bytes / 1e9:.2f} GB | {work}"
     return f"| {name} | {whole} | {outside} | {first} | {steady} | {rest} |"
 
 
-def report(title: str, medians: dict[str, Timing]) -> None:
-    print(f"\n| {title} | Whole command | Outside the steps | First step | Steady step | Peak memory | Mean loss |")
-    print("|---" + "|--:" * 6 + "|", *itertools.starmap(row, medians.items()), "", sep="\n")
+def report(title: str, medians: dict[str, Timing], generates: bool) -> None:
+    work = "Tokens a step" if generates else "Mean loss"
+    print(f"\n| {title} | Whole command | Outside the steps | First step | Steady step | Peak memory | {work} |")
+    print("|---" + "|--:" * 6 + "|", *(row(name, timing, generates) for name, timing in medians.items()), "", sep="\n")
     if not (ours := medians.get(ZLAUNCH.name)):
         return
     for name, theirs in medians.items():
@@ -132,6 +148,9 @@ def report(title: str, medians: dict[str, Timing]) -> None:
             outside = f"{ours.outside / theirs.outside:.2f}x its time outside the steps"
             memory = f"{ours.peak_bytes / theirs.peak_bytes:.2f}x its memory"
             print(f"Against {name}, zlaunch's speed is {speeds}, with {outside} and {memory}.")
+            if generates:
+                each = theirs.steady_step / theirs.steady_tokens / (ours.steady_step / ours.steady_tokens)
+                print(f"For each generated token, it is {each:.2f}x.")
 
 
 def main() -> None:
@@ -139,16 +158,20 @@ def main() -> None:
     for workload in given.workloads:
         if not (contenders := contenders_of(workload, given)):
             continue
+        generates = workload == "grpo"
         runs: dict[str, list[Timing]] = {contender.name: [] for contender in contenders}
         with tempfile.TemporaryDirectory() as scratch:
             spec = spec_of(workload, given, Path(scratch))
             for contender in contenders * given.repeats:
                 runs[contender.name].append(timing := measure(contender, spec, Path(scratch, "run")))
-                print(row(contender.name, timing), file=sys.stderr)
+                print(row(contender.name, timing, generates), file=sys.stderr)
         medians = {name: Timing(*map(statistics.median, zip(*found, strict=True))) for name, found in runs.items()}
-        report(f"{workload}, {given.precision}", medians)
+        report(f"{workload}, {given.precision}", medians, generates)
         trained = [timing for name, repeats in runs.items() if name != FLOOR for timing in repeats]
-        is_comparable = workload != "diffusion"  # The diffusers loop draws other noise.
+        tokens = [timing.steady_tokens for timing in trained]
+        if generates and max(tokens) > (1 + TOKEN_TOLERANCE) * min(tokens):
+            raise SystemExit("The numbers of generated tokens differ, so the contenders did not do the same work.")
+        is_comparable = workload in ("lora", "full")  # The diffusers loop draws other noise.
         if is_comparable and not all(did_the_same_work(*pair) for pair in itertools.combinations(trained, 2)):
             raise SystemExit("The losses differ, so the contenders did not do the same work.")
 

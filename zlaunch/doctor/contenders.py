@@ -44,6 +44,7 @@ class Timing(NamedTuple):
     steady_step: float  # the mean, since rows differ in length
     peak_bytes: float  # the largest process's resident size, or the most on one GPU
     mean_loss: float
+    steady_tokens: float = 0  # that a steady step of GRPO generates
 
 
 ZLAUNCH = Contender("zlaunch")
@@ -83,6 +84,7 @@ def measure(contender: Contender, spec: dict[str, Any], folder: Path, timeout: f
         steady_step=statistics.mean(steps[UNSTEADY_STEPS:]),
         peak_bytes=reported if device == "cuda" else max(reported, resident),
         mean_loss=statistics.mean(float("nan" if line.get("loss") is None else line["loss"]) for line in lines),
+        steady_tokens=statistics.mean(line.get("tokens", 0) for line in lines[UNSTEADY_STEPS:]),
     )
 
 

@@ -1,7 +1,8 @@
-"""What a user would run instead of a spec: TRL's SFTTrainer under ZeRO-3, and a gathered save. torchrun starts it."""
+"""What a user would run instead of a spec: TRL's trainer under ZeRO-3, and a gathered save. torchrun starts it."""
 
 import argparse
 import os
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,21 @@ from zlaunch.doctor.peers import DEEPSPEED, DTYPES, StepLog, use_deepspeed
 
 
 class _Logging(TrainerCallback):
-    def __init__(self, output: str) -> None:
+    def __init__(self, output: str, completions: int) -> None:
         self._log = StepLog(output)
+        self._completions = completions  # of a step
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._log.start()
 
     def on_log(self, *_: Any, **given: Any) -> None:
-        if "loss" in given["logs"]:  # The trainer has read it from the device, so the step is over.
-            self._log.write(loss=given["logs"]["loss"])
+        logs = given["logs"]
+        if "loss" in logs:  # The trainer has read it from the device, so the step is over.
+            self._log.write(loss=logs["loss"], tokens=self._completions * logs.get("completions/mean_length", 0))
 
 
 def main() -> None:
-    from trl import SFTConfig, SFTTrainer  # zlaunch does not depend on it.
+    from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer  # zlaunch does not depend on it.
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("spec", type=Path)
@@ -36,16 +39,16 @@ def main() -> None:
     spec = yaml.safe_load(given.spec.read_text())
     train = spec["train"]
     lora = spec.get("lora")
-    share = train["batch_size"] // int(os.environ["WORLD_SIZE"])
+    grpo = spec.get("grpo")
+    sequences = train["batch_size"] * (grpo["generations"] if grpo else 1)
+    share = sequences // int(os.environ["WORLD_SIZE"])
     rows = given.rows or share
     on_cpu = spec["launch"]["device"] == "cpu"
     if not given.fastest:
         use_deepspeed(spec["launch"]["device"])
-    config = SFTConfig(
+    settings: dict[str, Any] = dict(
         output_dir=spec["output"],
         deepspeed=None if given.fastest else DEEPSPEED,
-        padding_free=given.fastest and on_cpu,  # On a GPU, its mask would cost the rows PyTorch's flash attention.
-        max_length=None if given.fastest else spec["data"].get("max_length"),
         ddp_find_unused_parameters=False,
         use_cpu=on_cpu,
         bf16=train["precision"] == "bf16",
@@ -57,19 +60,29 @@ def main() -> None:
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=share // rows,
         gradient_checkpointing=train["gradient_checkpointing"],
-        train_sampling_strategy="sequential",
         logging_steps=1,
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,
     )
-    trainer = SFTTrainer(
-        spec["model"],
-        args=config,
-        train_dataset=load_dataset("json", data_files=spec["data"]["path"], split="train"),
-        peft_config=lora and LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear"),
-        callbacks=[_Logging(spec["output"])],
-    )
+    arguments: dict[str, Any] = {
+        "train_dataset": load_dataset("json", data_files=spec["data"]["path"], split="train"),
+        "peft_config": lora and LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear"),
+        "callbacks": [_Logging(spec["output"], sequences)],
+    }
+    trainer: Any
+    if grpo:
+        settings |= {"num_generations": grpo["generations"], "max_completion_length": grpo["max_new_tokens"]}
+        rewards = list(map(pkgutil.resolve_name, grpo["rewards"]))
+        trainer = GRPOTrainer(spec["model"], rewards, GRPOConfig(**settings, shuffle_dataset=False), **arguments)
+    else:
+        config = SFTConfig(
+            **settings,
+            padding_free=given.fastest and on_cpu,  # On a GPU, its mask would cost the rows PyTorch's flash attention.
+            max_length=None if given.fastest else spec["data"].get("max_length"),
+            train_sampling_strategy="sequential",
+        )
+        trainer = SFTTrainer(spec["model"], args=config, **arguments)
     trainer.train()
     trainer.save_model()
 
