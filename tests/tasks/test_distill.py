@@ -266,6 +266,10 @@ def test_a_teacher_that_does_not_suit_is_refused_by_its_own_keys(tmp_path, llama
     transformers.AutoModel.from_pretrained(headless).save_pretrained(headless)
     assert "has no lm_head.weight" in refusal(spec, f"distill.teacher={headless}")
 
+    scorer = tiny.save_model(tmp_path / "scorer", tie_word_embeddings=True)
+    transformers.AutoModelForSequenceClassification.from_pretrained(scorer, num_labels=1).save_pretrained(scorer)
+    assert "is a reward model" in refusal(spec, f"distill.teacher={scorer}")
+
     remote = tiny.save_model(tmp_path / "remote")
     (remote / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     message = refusal(spec, f"distill.teacher={remote}", "model.trust_remote_code=true")
@@ -290,6 +294,6 @@ def test_keys_that_would_have_no_effect_are_refused(tmp_path, llama, teacher, se
 
 def test_rows_that_it_cannot_use_are_refused(tmp_path, llama, teacher):
     spec = write_spec(tmp_path / "text", llama, teacher, [*ROWS, {"text": "no question"}])
-    assert "line 8 has no prompt" in refusal(spec, "distill.on_policy=0.5")
+    assert "rows.jsonl:8 has no prompt" in refusal(spec, "distill.on_policy=0.5")
     spec = write_spec(tmp_path / "pictures", llama, teacher, [CHATS[0] | {"images": ["a.png"]}], data={})
     assert "`task: distill` takes text only" in refusal(spec)

@@ -71,6 +71,7 @@ STARTERS = {
         "What is the capital of Spain?",
         ("--answer", "Madrid.", "--answer", "The capital of Spain is Madrid, which lies in its centre."),
     ),
+    "distill": Starter("questions.jsonl", lambda: _packaged("questions.jsonl"), "What is the capital of Spain?"),
     "diffusion": Starter("posters", _posters, "a flat poster of a green star"),
 }
 

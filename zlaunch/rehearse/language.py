@@ -70,7 +70,7 @@ class CannotShrink(ZlaunchError):
         super().__init__(f"no miniature of this {what} works ({cause}).")
 
 
-def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, has_images: bool) -> Any:
+def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, has_images: bool, seed: int = 0) -> Any:
     """Saves a miniature in `folder`, with the real tokenizer's files, and returns it."""
     trust_remote_code = spec.model.trust_remote_code
     kind = tokenization.kind
@@ -88,7 +88,7 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
     folder.mkdir()
     code = CODE_FILES if trust_remote_code else ()
     copy_files(tokenization.folder, folder, (*MODEL_SETTINGS, *TOKENIZER_FILES, *code))
-    model = shrunk(tokenization.config, folder, trial, trust_remote_code, kind)
+    model = shrunk(tokenization.config, folder, trial, trust_remote_code, kind, seed)
     model.generation_config = GenerationConfig()  # A published one may be too lax to be saved.
     # transformers refuses to save tensors that remote code shares without declaring it.
     tensors = model.to(tokenization.config.dtype or torch.float32).state_dict()
@@ -100,7 +100,12 @@ def save_language_model(spec: Spec, tokenization: Tokenization, folder: Path, ha
 
 
 def shrunk(
-    config: PreTrainedConfig, folder: Path, trial: Trial, trust_remote_code: bool = False, kind: Kind = CAUSAL
+    config: PreTrainedConfig,
+    folder: Path,
+    trial: Trial,
+    trust_remote_code: bool = False,
+    kind: Kind = CAUSAL,
+    seed: int = 0,
 ) -> Any:
     """The smallest model that has every kind of layer and passes `trial`. Its config.json is left in `folder`."""
     auto = AutoModelForImageTextToText if kind is CAUSAL and has_vision(config) else kind.auto_class
@@ -130,7 +135,7 @@ def shrunk(
                 if size > MOST_PARAMETERS:
                     raise ValueError(f"it still has {size:,} parameters")
                 if kinds >= wanted:
-                    torch.manual_seed(0)
+                    torch.manual_seed(seed)
                     with torch.no_grad():
                         model = built(settings).eval()
                         trial(model)

@@ -92,7 +92,7 @@ class LanguageTask(Task):
         tokenization = Tokenization(spec, folder)
         if tokenization.max_length < (spec.data.max_length or 0):
             progress.note(f"The model takes at most {tokenization.max_length} tokens, so that is data.max_length.")
-        prepared = data.prepare(spec, tokenization, cls.row_format, progress, subsample)
+        prepared = data.prepare(spec, tokenization, cls.row_format_for(spec), progress, subsample)
         if tokenization.kind is not CAUSAL:
             note_unknown_tokens(TokenCache.open(Path(prepared["train"])), tokenization.tokenizer, progress)
         if not subsample:
@@ -100,6 +100,11 @@ class LanguageTask(Task):
                 tokenization.save(Path(scratch))
         fetch_weights(spec.model, folder, progress)
         return {"model": str(folder), "data": prepared, "init": spec.lora and spec.lora.init}
+
+    @classmethod
+    def row_format_for(cls, spec: Spec) -> RowFormat:
+        """`row_format`, unless a key of the spec chooses another."""
+        return cls.row_format
 
     @classmethod
     def tokenization_of(cls, spec: Spec, folder: Path, stored: dict[str, Any]) -> Tokenization:
@@ -190,6 +195,12 @@ class LanguageTask(Task):
             longest_validation=int(self.validation.sizes.max()) // spec.task_row.sequences if self.validation else 0,
             trial=trial,
         )
+
+    def packing_obstacle(self) -> str | None:
+        """Why the task's rows must be padded, if they must."""
+        if self.kind is not CAUSAL:
+            return f"{self.kind.name} takes padded rows"
+        return packing_obstacle(self.model, self.has_images)
 
     def split_obstacle(self) -> str | None:
         if self.spec.train.packing is True:
@@ -292,8 +303,7 @@ class LanguageTask(Task):
         """Settles `train.packing`, `train.liger` and `train.router_aux_loss`."""
         train = self.spec.train
         is_causal = self.kind is CAUSAL
-        obstacle = packing_obstacle(self.model, self.has_images) if is_causal else f"{self.kind.name} takes padded rows"
-        self._packing_obstacle = obstacle
+        obstacle = self._packing_obstacle = self.packing_obstacle()
         packs = _is_on(train.packing, obstacle, "train.packing")
         if train.packing:
             self.described["Packing"] = "sequences are packed, with no padding" if packs else f"off, since {obstacle}"
@@ -379,7 +389,7 @@ def row_format_of(spec: Spec) -> RowFormat:
     """The layouts that the rows of the spec's language task may have."""
     task = task_class(spec)
     assert issubclass(task, LanguageTask)
-    return task.row_format
+    return task.row_format_for(spec)
 
 
 def _is_on(wanted: Auto | bool, obstacle: str | None, key: str) -> bool:

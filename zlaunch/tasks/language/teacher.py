@@ -10,6 +10,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import FP32, Activations
 from zlaunch.tasks.language.divergence import COPIES, chunk_bytes
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
+from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_of_saved
 from zlaunch.tasks.language.loss import linear_head
 from zlaunch.tasks.language.memory import activations
 from zlaunch.tasks.language.tokenizer import Tokenization, position_limit
@@ -17,6 +18,13 @@ from zlaunch.tensors.reader import PRECISIONS
 
 MOST_TOKENS_ADVISED = 32
 SAME_TOKENS = "Choose a teacher with the student's tokenizer, such as a larger model of its family."
+
+
+def check_writes_text(teacher: FrozenFiles) -> None:
+    """A classifier with tied embeddings would load as a language model, whose predictions mean nothing."""
+    if (kind := kind_of_saved(teacher.tokenization.config)) is not CAUSAL:
+        saved_as = (kind or CLASSIFIER).name
+        raise UsageError(f"{teacher.source.model.path} is {saved_as}. Give {CAUSAL.name}.", "distill.teacher")
 
 
 def check_tokens(spec: Spec, student: Tokenization, teacher: FrozenFiles) -> None:

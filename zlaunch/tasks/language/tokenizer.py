@@ -103,6 +103,8 @@ class Tokenization:
         self.encoder = self.kind.encoder(self.tokenizer, self.max_length, self.vision, spec.data, stops)
         if spec.grpo:
             self.encoder.new_tokens = spec.grpo.max_new_tokens
+        if spec.distill and spec.distill.on_policy == 1:
+            self.encoder.new_tokens = spec.distill.new_tokens
 
     def save(self, folder: Path) -> None:
         model = self._model
