@@ -61,6 +61,7 @@ def started(name, text, task=None):
         ("a.jsonl", lines({"essay": "a", "mark": 2.5}), "reward", "reward", {"essay": "text", "mark": "score"}),
         ("a.csv", table(["prompt", "completion", "score"], SCORED), "reward", "reward", {}),
         ("a.csv", table(["prompt", "completion", "score"], SCORED), None, "sft", {}),
+        ("a.csv", table(["prompt"], [row[:1] for row in TICKETS]), None, "grpo", {}),
         ("a.csv", table(MAPPED, TICKETS), "distill", "distill", MAPPED),
     ],
     ids=lambda value: str(value)[:20],

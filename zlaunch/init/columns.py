@@ -14,6 +14,7 @@ def first_rows(file: Path, count: int) -> list[dict[str, Any]]:
     from zlaunch.data.readers import read_file
     from zlaunch.data.readers.files import Header
     from zlaunch.data.text.layouts import PREFERENCE_ROWS, Columns
+    from zlaunch.data.text.prompts import PROMPT_ROWS
 
     def read(header: Header) -> list[dict[str, Any]]:
         return [row for _, row in islice(read_file(file, header), count) if isinstance(row, dict)]
@@ -23,7 +24,8 @@ def first_rows(file: Path, count: int) -> list[dict[str, Any]]:
     try:
         return read(Header(lambda names: any(columns.is_header(names) for columns in known), advice))
     except UsageError:
-        return read(Header(lambda names: sum(bool(name.strip()) for name in names) > 1, advice))
+        names_a_prompt = Columns({}, PROMPT_ROWS).is_header
+        return read(Header(lambda names: sum(bool(name.strip()) for name in names) > 1 or names_a_prompt(names), advice))
 
 
 def data_files(place: str) -> list[Path]:
