@@ -194,7 +194,7 @@ def met(rows, step, max_length=100):
     records = [record for row in rows for record in templates.records(row, encoder, UNPAIRED_ROWS)]
 
     def load(wanted, _step):
-        return {name: [records[number][name] for number in wanted] for name in records[0]}
+        return {name: [records[number].get(name) for number in wanted] for name in records[0]}
 
     ones = np.ones(len(records), int)
     pairs = mismatched(Examples(load, ones, ones), np.array(step), max_length)
