@@ -101,7 +101,8 @@ TASKS = {
         LANGUAGE,
         extra_keys={"model.processor", "train.components", "data.train_on"},
         columns=COLUMNS - {"chosen", "rejected", "rejected_response", *_OF_CLASSIFIERS},
-        columns_advice="For preferences, write `task: dpo`, and for labels `task: classify`.",
+        columns_advice="For preferences, write `task: dpo`; for answers marked good or bad, `task: kto`; for scores, "
+        "`task: reward`; and for labels, `task: classify`.",
     ),
     "dpo": TaskRow(
         "zlaunch.tasks.language.dpo:Dpo",
@@ -113,16 +114,25 @@ TASKS = {
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,
         columns=COLUMNS - {"image", "images", "text", "completion", "output", *_OF_CLASSIFIERS},
-        columns_advice="It takes chosen and rejected texts.",
+        columns_advice="It takes chosen and rejected texts. For single answers with a label, write `task: kto`.",
     ),
     "kto": TaskRow(
         "zlaunch.tasks.language.kto:Kto",
         LANGUAGE,
         unit="examples",
-        extra_keys={"train.beta", "train.reference", "train.desirable_weight", "train.undesirable_weight"},
+        extra_keys={
+            "model.processor",
+            "train.components",
+            "train.beta",
+            "train.reference",
+            "train.desirable_weight",
+            "train.undesirable_weight",
+        },
         train_defaults={"beta": 0.1},
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,
+        columns=COLUMNS - {"text", "text_pair", "score", "margin"},
+        columns_advice="It takes a prompt, a completion and a label, or pairs. For scores, write `task: reward`.",
     ),
     "reward": TaskRow(
         "zlaunch.tasks.language.reward:Reward",

@@ -27,7 +27,8 @@ MOST_PLOTTED = 10  # five colours, solid and dashed
 # A loss is a mean over tokens, and these keys decide which.
 _TOKEN_KEYS = (
     "task", "data.", "distill.", "model.path", "model.revision", "model.chat_template", "model.template_options",
-    "model.add_tokens", "model.eos_token", "lora.init", "train.beta", "train.center_rewards",
+    "model.add_tokens", "model.eos_token", "lora.init", "train.beta", "train.center_rewards", "train.desirable_weight",
+    "train.undesirable_weight",
 )  # fmt: skip
 _REWARD_KEYS = (
     "grpo.rewards", "grpo.generations", "grpo.max_new_tokens", "grpo.temperature", "grpo.top_p", "grpo.top_k",
