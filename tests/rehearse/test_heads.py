@@ -1,4 +1,4 @@
-"""`zlaunch rehearse` and the plan, for classifiers and encoder-decoders."""
+"""`zlaunch rehearse` and the plan, for classifiers, reward models and encoder-decoders."""
 
 import io
 from functools import partial
@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 
-from tests.support import heads, jobs, tiny
+from tests.support import heads, jobs, rewarding, tiny
 from tests.support.sweeps import sweep
+from tests.support.tasks import checked_task
 from zlaunch.progress import Progress
 from zlaunch.rehearse import scratch_folder
 from zlaunch.rehearse.job import rehearse_job
@@ -37,6 +38,25 @@ def test_a_full_size_model_with_no_weights_is_rehearsed(tmp_path, name, lora):
 
     assert "to the weights of the uninterrupted run" in " ".join(out.getvalue().split())
     assert "The rehearsal passed" in out.getvalue()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("pairs", [True, False])
+def test_a_reward_model_is_rehearsed(tmp_path, llama, pairs):
+    rows = rewarding.pairs(9) if pairs else [row | {"score": 2} for row in tiny.rows(9)]
+    spec = rewarding.spec_of(tmp_path, llama, rows, lora={}, data_keys={"eval": 0.2}, eval={"prompts": ["red"]})
+    with scratch_folder() as folder:
+        rehearse_job(SpecFile(spec), folder, Screen(out := io.StringIO()), partial(jobs.fork_ranks, None))
+
+    assert "The rehearsal passed" in out.getvalue()
+
+
+def test_a_reward_models_lengths_are_those_of_one_text(tmp_path, llama):
+    for row in ({"chosen": "a" * 20, "rejected": "b"}, {"text": "a" * 20, "score": 1}):
+        task, _ = checked_task(rewarding.spec_of(tmp_path, llama, [row]))
+        assert task.data_preview(Progress()).lengths.startswith("22 to 22 tokens")
+        assert not task.activations.guessed
+        assert task.split_obstacle()
 
 
 @pytest.mark.parametrize("name", ["distilbert", "flan-t5"])

@@ -121,7 +121,9 @@ def test_validation_eval_and_sample_give_the_held_out_scores(trained, tmp_path):
     lines = jobs.json_lines(tmp_path / report["answers"])
     assert [score for line in lines for score in line["scores"]] == pytest.approx(scores.tolist(), abs=1e-5)
     assert [line["exact_match"] for line in lines] == (chosen > rejected).tolist()
-    assert HELD_OUT[0]["prompt"][0]["content"] in (job.output / "report.html").read_text()
+    shown = json.loads((job.output / "logs/answers-after.json").read_text())["rows"][0]
+    assert shown["prompt"].endswith(f"{HELD_OUT[0]['prompt'][0]['content']}</s>\n<|start|>assistant\n")
+    assert shown["scores"] == pytest.approx(scores[:2].tolist(), abs=1e-5)
 
     rows, _ = sampled(job.output, file=spec.with_name("held.jsonl"))
     assert [row["score_rejected"] for row in rows] == pytest.approx(rejected.tolist(), abs=1e-5)
@@ -180,8 +182,8 @@ def test_scores_train_as_the_stock_models_own_regression(tmp_path, name, ranks):
     torch.testing.assert_close(scores(result, rows), scores(model, rows), atol=1e-4, rtol=0)
     found, _ = sampled(job.output, file=held_out)
     assert [row["score"] for row in found] == pytest.approx(scores(model, rows[:3]).tolist(), abs=1e-4)
-    (sample,) = job.output.glob("samples/step-2/*.txt")
-    assert float(sample.read_text().split()[-1]) == pytest.approx(scores(model, [{"text": "hen"}]).item(), abs=1e-3)
+    (sample,) = jobs.json_lines(job.output / "samples/step-2.jsonl")
+    assert float(sample["answer"]) == pytest.approx(scores(model, [{"text": "hen"}]).item(), abs=1e-3)
 
 
 @pytest.mark.sweep
@@ -216,6 +218,36 @@ def test_a_model_with_a_nested_config_gets_its_padding_token(tmp_path):
         assert scores.mean().item() == pytest.approx(job.summary["eval_mean_reward"], abs=1e-5)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "zero.stage=2 train.gradient_checkpointing=true train.tiled_mlp=true train.ema=0.5",
+        "zero.stage=1 train.micro_batch_size=1",
+        "zero.offload=all zero.offload_activations=true model.attention=eager",
+    ],
+)
+def test_settings_for_memory_leave_the_loss_alone(tmp_path, settings):
+    base = tiny.save_model(tmp_path / "base", "qwen3_moe")
+    rows = rewarding.pairs(7)
+    job = jobs.forked(rewarding.spec_of(tmp_path, base, rows, 2), *settings.split())
+    theirs = trl_oracle.train(trl.RewardTrainer, trl.RewardConfig, tmp_path, str(base), rows, max_steps=2, seed=0)
+    assert_equals_trl(job, theirs)
+
+
+@pytest.mark.sweep
+def test_a_quantized_base_with_new_tokens_scores_as_it_trained(tmp_path):
+    base = tiny.save_model(tmp_path / "base", hidden_size=64, intermediate_size=128)
+    spec = rewarding.spec_of(
+        tmp_path, base, rewarding.pairs(7), 2, lora={}, train={"batch_size": None, "batch_tokens": 300},
+        model_keys={"quantize": "int8", "chat_template": "chatml", "add_tokens": ["<|im_start|>", "<|im_end|>"]},
+        data_keys={"eval": str(tiny.save_rows(tmp_path / "held.jsonl", HELD_OUT))},
+    )  # fmt: skip
+    job = jobs.forked(spec)
+    scores = rewarding.scores(*heads.loaded(job.summary["results"][0]), rewarding.conversations(HELD_OUT))
+    assert scores.mean().item() == pytest.approx(job.summary["eval_mean_reward"], abs=0.03)
+
+
 SCORES = [{"prompt": "a", "completion": "b", "score": 1}]
 
 
@@ -226,6 +258,7 @@ SCORES = [{"prompt": "a", "completion": "b", "score": 1}]
         (SCORES, "data.eval={held_out}", "pairs or scores, not both"),
         (SCORES, "train.center_rewards=0.01", "it is for pairs"),
         (HELD_OUT, "train.packing=true", "takes padded rows"),
+        (HELD_OUT, "train.router_aux_loss=0.1", "can't be balanced"),
         (HELD_OUT, "data.overflow=split", "can't be split"),
         (HELD_OUT, "eval.max_new_tokens=3", "no meaning"),
         (HELD_OUT, "model.overrides={{num_labels: 3}}", "num_labels"),
@@ -240,7 +273,10 @@ def test_what_a_reward_model_cannot_train_is_refused(tmp_path, llama, rows, over
 def test_a_head_or_a_model_that_cannot_score_is_refused(tmp_path, llama):
     AutoModelForSequenceClassification.from_pretrained(llama, num_labels=3).save_pretrained(tmp_path / "three")
     tiny.tokenizer().save_pretrained(tmp_path / "three")
-    trl_oracle.with_lora(transformers.AutoModelForCausalLM.from_pretrained(llama)).save_pretrained(tmp_path / "sft")
+    adapted = trl_oracle.with_lora(transformers.AutoModelForCausalLM.from_pretrained(llama))
+    for weight in adapted.parameters():
+        torch.nn.init.normal_(weight)
+    adapted.save_pretrained(tmp_path / "sft")
     for base, lora, message in [
         (tmp_path / "three", None, "its head has 3 outputs"),
         (llama, {"init": str(tmp_path / "sft")}, "this adapter has no head"),
