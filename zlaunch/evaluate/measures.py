@@ -42,7 +42,8 @@ def evaluate(task: Task, ranks: int, runner: RolloutRunner, progress: Progress, 
     for measure, value in own.items():
         if isinstance(value, list):
             evaluation.answers += value
-            evaluation.measures[measure] = fmean(answer.is_exact for answer in value) if value else None
+            is_counted = value and task.has_exact_answers
+            evaluation.measures[measure] = fmean(answer.is_exact for answer in value) if is_counted else None
         else:
             evaluation.measures[measure] = value
     return evaluation

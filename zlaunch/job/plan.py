@@ -124,7 +124,7 @@ class Planner:
             if of_models == results:
                 return plan_of(settled, workload)
             if self._packs:  # A packed token costs the same in a row of any length.
-                return plan_of(settled, workload.cut_to(spec.task_row.sequences * (spec.data.max_length or 0)))
+                return plan_of(settled, workload.cut_to(workload.sequences * (spec.data.max_length or 0)))
             idle = replace(workload, activations=Activations(0, 0))
             memory = plan_of(settled, idle).memory
             if memory and not memory.fits:  # This spares building the task in vain.

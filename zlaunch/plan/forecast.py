@@ -120,7 +120,7 @@ def changes_for(given: Spec, spec: Spec, workload: Workload) -> list[Change]:
 
 def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> None:
     """Refuses a job that would fit with shorter rows. With no `data.max_length` none is cut, so the user chooses."""
-    sequences = spec.task_row.sequences
+    sequences = workload.sequences
     longest = workload.longest // sequences
     for length in _lengths_below(longest):
         memory = plan_for(spec, workload.cut_to(sequences * length), machine).memory
@@ -185,7 +185,7 @@ def _changes_to_result(spec: Spec, workload: Workload) -> Iterator[Change]:
     if spec.distill and spec.distill.quantize != "nf4":
         yield Change("distill.quantize=nf4", 2, "the teacher in 4 bits", True)
     if spec.is_language_model:
-        for step, length in enumerate(_lengths_below(workload.longest // spec.task_row.sequences)):
+        for step, length in enumerate(_lengths_below(workload.longest // workload.sequences)):
             yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
     if spec.is_pipeline:
         yield from _changes_to_a_pipeline(spec, workload.sample_size)

@@ -112,6 +112,7 @@ class Workload:
     lengths: RowIndices  # the tokens of each row, longest first
     trained_share: float  # of a row's tokens, at most
     longest_validation: int
+    sequences: int = 1  # in one row
     validation_rows: int = 0
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
     staged: Mapping[str, ModelSizes] = field(default_factory=dict)  # of each model that `Task.encode` runs
@@ -142,6 +143,7 @@ class Workload:
             lengths=np.sort(examples.sizes)[::-1].repeat(examples.copies),
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
             longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
+            sequences=task.sequences,
             validation_rows=len(task.validation or ()),
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
             staged={name: ModelSizes.of([component]) for name, component in staged.items()},

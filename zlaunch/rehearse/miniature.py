@@ -78,7 +78,7 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     assert isinstance(task, LanguageTask)
     model = save_language_model(spec, task.tokenization, scratch.model, prepared["images"])
     longest = max(int(examples.sizes.max()) for examples in (task.examples, task.validation) if examples)
-    shortens = longest > LONGEST_WHOLE * spec.task_row.sequences and not prepared["images"]
+    shortens = longest > LONGEST_WHOLE * task.sequences and not prepared["images"]
     if shortens:
         data = data.but(max_length=SHORTENED_TOKENS, overflow="truncate")
 

@@ -145,6 +145,11 @@ class Task(ABC):
         """What `Examples.targets` counts, as metrics.jsonl names it."""
         return self.spec.task_row.unit
 
+    @cached_property
+    def sequences(self) -> int:
+        """How many sequences one example has."""
+        return self.spec.task_row.sequences
+
     # For the launcher (job/).
 
     counts: dict[str, int]  # the rows by their outcome, for summary.json
@@ -292,6 +297,8 @@ class Task(ABC):
         raise NotImplementedError
 
     # For `zlaunch eval`, in one process.
+
+    has_exact_answers = True  # whether the share of `answers` that are exact is a measure
 
     def correct_tokens(self, batch: Batch, device: torch.device) -> torch.Tensor | None:
         """Whether each trained token of the batch is the model's likeliest. None for a task that predicts no tokens."""
