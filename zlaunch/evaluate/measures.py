@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from zlaunch.api import Answer, Batch
-from zlaunch.data.batches import Examples, validation_batches
+from zlaunch.data.batches import Examples, MicroBatch, validation_batches
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Task
@@ -31,6 +31,7 @@ def evaluate(task: Task, ranks: int, runner: RolloutRunner, progress: Progress, 
     """`ranks` are those that the task trains on."""
     assert task.validation
     evaluation = Evaluation()
+    task.own_micro_batches = lambda examples: [MicroBatch(rows, counts=True) for rows in _of_few_tokens(examples)]
     task.precompute(runner, Progress())
     progress.stage(f"Measuring {name}")
     evaluation.measures |= _means(task, ranks, runner, progress)
@@ -75,7 +76,8 @@ def _means(task: Task, ranks: int, runner: RolloutRunner, progress: Progress) ->
         if task.has_rollouts:
             done = min(total_rows, done + task.spec.train.batch_size)
             progress.advance(done, total_rows, "rows")
-    means = {measure: total / targets if targets else math.nan for measure, total in sums.items()} | pooled(of_rollouts)
+    means = {measure: total / targets if targets else math.nan for measure, total in sums.items()}
+    means = {"loss": means.pop("loss")} | task.reported(means) | pooled(of_rollouts)
     return means | ({"token_accuracy": tokens[True] / tokens.total()} if tokens else {})
 
 

@@ -25,7 +25,9 @@ def first_rows(file: Path, count: int) -> list[dict[str, Any]]:
         return read(Header(lambda names: any(columns.is_header(names) for columns in known), advice))
     except UsageError:
         names_a_prompt = Columns({}, PROMPT_ROWS).is_header
-        return read(Header(lambda names: sum(bool(name.strip()) for name in names) > 1 or names_a_prompt(names), advice))
+        return read(
+            Header(lambda names: sum(bool(name.strip()) for name in names) > 1 or names_a_prompt(names), advice)
+        )
 
 
 def data_files(place: str) -> list[Path]:

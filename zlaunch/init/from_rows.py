@@ -127,7 +127,9 @@ def _roles(ledger: Ledger, task: str, rows: list[Row], names: list[str], file: s
         )
     if any(row.get(answer) == answer for row in rows):
         raise UsageError(f"{file} seems to begin with a row. Put the names of the columns in its first line.")
-    ledger.notes.append(f"The model reads {shown(question)}, and its answer is {shown(answer)}. `data.columns` says so.")
+    ledger.notes.append(
+        f"The model reads {shown(question)}, and its answer is {shown(answer)}. `data.columns` says so."
+    )
     roles = ("text", "label") if task == "classify" else ("prompt", "completion")
     return dict(zip((question, answer), roles, strict=True)) | verdict
 
@@ -163,7 +165,9 @@ def _choose_reward(ledger: Ledger, names: list[str], roles: dict[str, str]) -> d
         ledger.notes.append("`grpo.rewards` checks a completion's final answer against the row's. See docs/grpo.md.")
     else:
         ledger.put("grpo.rewards", ["length"])
-        ledger.notes.append("The rows have no answer to check, so `grpo.rewards` only favours brevity. Put in your own.")
+        ledger.notes.append(
+            "The rows have no answer to check, so `grpo.rewards` only favours brevity. Put in your own."
+        )
     return roles | {unusual[0]: "completion"} if unusual and not is_found else roles
 
 

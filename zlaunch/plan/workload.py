@@ -111,9 +111,10 @@ class Workload:
     rows_per_example: int  # 2 where each has a companion, as a DreamBooth image has its class image, or its copies
     lengths: RowIndices  # the tokens of each row, longest first
     trained_share: float  # of a row's tokens, at most
-    longest_validation: int
+    longest_validation: int  # or the longest row that a rollout runs, likewise with no gradients
     sequences: int = 1  # in one row
     validation_rows: int = 0
+    rollout_rows: int = 0  # how many a rollout runs in a step, if it runs them as validation does
     fullest_steps: tuple[RowIndices, ...] = ()  # the lengths of their rows, where sequences are packed
     staged: Mapping[str, ModelSizes] = field(default_factory=dict)  # of each model that `Task.encode` runs
     generating: ModelSizes | None = None  # of the model that samples in a rollout
@@ -132,6 +133,7 @@ class Workload:
             name: one for name, one in task.components.items() if not one.is_kept or name in task.activations.encoding
         }
         obstacle = task.split_obstacle()
+        longest_rollout_row = task.longest_rollout_row()
         generation = task.activations.generation
         return cls(
             sizes=sizes,
@@ -142,7 +144,8 @@ class Workload:
             rows_per_example=2 if examples.companions else examples.copies,
             lengths=np.sort(examples.sizes)[::-1].repeat(examples.copies),
             trained_share=float((examples.targets / examples.sizes).max()) if task.unit == "tokens" else 1,
-            longest_validation=int(task.validation.sizes.max()) if task.validation else 0,
+            longest_validation=max(int(task.validation.sizes.max()) if task.validation else 0, longest_rollout_row),
+            rollout_rows=timetable.examples_per_step if longest_rollout_row else 0,
             sequences=task.sequences,
             validation_rows=len(task.validation or ()),
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
@@ -201,7 +204,8 @@ class Workload:
 
     def validation_tokens(self, spec: Spec, most_tokens: int | None) -> int:
         """The tokens of the heaviest micro-batch of the validation rows."""
-        rows = min(int(spec.train.micro_batch_size), math.ceil(self.validation_rows / spec.data_ranks))
+        share = math.ceil(max(self.validation_rows, self.rollout_rows) / spec.data_ranks)
+        rows = min(int(spec.train.micro_batch_size), share)
         return max(self.longest_validation, min(rows * self.longest_validation, most_tokens or sys.maxsize))
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from zlaunch.api import Answer, Batch, Runner, Sample
-from zlaunch.data.batches import Examples, RowIndices, batches
+from zlaunch.data.batches import Examples, MicroBatch, RowIndices, batches
 from zlaunch.export.result import Exporter
 from zlaunch.models.component import Component, trains
 from zlaunch.models.offload import offload_activations
@@ -186,6 +186,10 @@ class Task(ABC):
         """The memory of a pass, usually from a trace of the models."""
         raise NotImplementedError
 
+    def longest_rollout_row(self) -> int:
+        """The size of the largest example that `rollout` runs through `own_micro_batches`, with no gradients."""
+        return 0
+
     def split_obstacle(self) -> str | None:
         """Why `zero.sequence_parallel` can't split the rows, if it can't. Otherwise a group may be of any size."""
         return "this task can't split its rows"
@@ -218,6 +222,8 @@ class Task(ABC):
     # For the loop (training/), on every rank.
 
     sequence_group = ALONE  # The loop sets it. Its ranks share each batch, and each has all of `loss`.
+    # The loop sets this too. It splits examples as it does a step's, and gives this rank's part, for a rollout to run.
+    own_micro_batches: Callable[[Examples], Iterable[MicroBatch]]
     measures: tuple[str, ...] = ()  # the keys of `Batch.measured`, whose means go to metrics.jsonl
     checks_calls = False  # whether to prove, at a small cost, that all ranks call the same modules
     has_rollouts = False  # whether a step needs `rollout`. Its examples then can't be loaded ahead.
@@ -276,6 +282,10 @@ class Task(ABC):
     def step_measures(self, step: int) -> tuple[str, ...]:
         """Those of `measures` that metrics.jsonl has for a step."""
         return self.measures
+
+    def reported(self, means: dict[str, float]) -> dict[str, float]:
+        """What metrics.jsonl says in place of the means of `measures`, over a step or over all validation rows."""
+        return means
 
     def step_counts(self, rows: RowIndices) -> dict[str, int]:
         """What metrics.jsonl counts of a step, beside its targets and rows."""

@@ -13,7 +13,15 @@ import numpy as np
 import torch
 
 from zlaunch.api import Batch
-from zlaunch.data.batches import Examples, Heaviest, HeaviestSearch, NumberedSteps, RowIndices, validation_batches
+from zlaunch.data.batches import (
+    Examples,
+    Heaviest,
+    HeaviestSearch,
+    MicroBatch,
+    NumberedSteps,
+    RowIndices,
+    validation_batches,
+)
 from zlaunch.data.prefetch import prefetch
 from zlaunch.data.timetable import Timetable
 from zlaunch.errors import Activity, UsageError, during
@@ -86,6 +94,7 @@ class Loop(Training):
         self._task = task
         self._mesh = join_mesh(task.spec.zero.ranks_per_row, self.engine.device, task.spec.launch.timeout)
         task.sequence_group = self._mesh.sequence_group
+        task.own_micro_batches = lambda examples: self._own_micro_batches(examples, np.arange(len(examples)))
         self._steps = record.steps
         self._timetable = Timetable(task.spec, task.examples, len(task.validation or ()))
         self._micro_batch_size = int(task.spec.train.micro_batch_size)
@@ -232,7 +241,8 @@ class Loop(Training):
             return {name: work.share.measured.get(name, 0.0) for name in task.step_measures(step)}
 
         def report(metrics: dict[str, Any]) -> None:
-            self.advance(metrics | task.step_labels(step) | work.facts)
+            means = {name: metrics.pop(name) for name in task.step_measures(step)}
+            self.advance(metrics | task.reported(means) | task.step_labels(step) | work.facts)
             if not self._is_evaluated(step):
                 self._records.metrics(self.position.metrics)
 
@@ -262,7 +272,7 @@ class Loop(Training):
         return _Work(step, share, {"rows": len(rows), **rollout.counts, **pooled([rollout.measures])})
 
     def _load(self, examples: Examples, rows: RowIndices, targets: float, step: int) -> _Share:
-        data_rank, data_ranks, group = self._mesh
+        group = self._mesh.sequence_group
         measured: dict[str, Any] = {}
 
         def weighted_loss(batch: Batch, counts: bool) -> torch.Tensor:
@@ -274,12 +284,15 @@ class Loop(Training):
                 measured[name] = measured.get(name, 0.0) + total / targets
             return loss * (1 / (targets * group.size))
 
-        by_rank = examples.micro_batches(rows, data_ranks, self._micro_batch_size, self._most_tokens)
         losses = [
             partial(weighted_loss, Batch(examples.load(part, step), part, step), counts)
-            for part, counts in by_rank[data_rank]
+            for part, counts in self._own_micro_batches(examples, rows)
         ]
         return _Share(losses, measured)
+
+    def _own_micro_batches(self, examples: Examples, rows: RowIndices) -> list[MicroBatch]:
+        data_rank, data_ranks, _ = self._mesh
+        return examples.micro_batches(rows, data_ranks, self._micro_batch_size, self._most_tokens)[data_rank]
 
     def _due(self, step: int) -> tuple[bool, bool]:
         """Whether the validation loss is taken after this step, and whether samples are."""
@@ -341,7 +354,8 @@ class Loop(Training):
         loss = (self.engine.sum(own) + known) / targets if targets else math.nan
         # A task may take a measure only in training, and a rank may have had no row of its own.
         names = [name for name in self._task.measures if self.engine.agree(name in measured)]
-        means = pooled(of_rollouts) | {name: self.engine.sum(measured[name]) / targets for name in names}
+        means = self._task.reported({name: self.engine.sum(measured[name]) / targets for name in names})
+        means = pooled(of_rollouts) | means
         self._eval_measures = with_null_for_nan({f"eval_{name}": mean for name, mean in means.items()})
         self._records.emit("evaluation", step=step, eval_loss=loss, **self._eval_measures)
         return loss

@@ -184,6 +184,7 @@ class LanguageTask(Task):
             heaviest = [data.with_most_images(spec, self._data)] * (2 if spec.task_row.sequences == 1 else 1)
             rows, _, images = self.model_rows(self.examples.load(heaviest, 0))
             image_rows = rows, images
+        longest_validation = int(self.validation.sizes.max()) // spec.task_row.sequences if self.validation else 0
         return activations(
             self.model,
             self.components[COMPONENT],
@@ -192,7 +193,7 @@ class LanguageTask(Task):
             device=spec.launch.device,
             packs=spec.train.packing is True,
             image_rows=image_rows,
-            longest_validation=int(self.validation.sizes.max()) // spec.task_row.sequences if self.validation else 0,
+            longest_validation=max(longest_validation, self.longest_rollout_row()),
             trial=trial,
         )
 
