@@ -181,15 +181,15 @@ class LanguageTask(Task):
         spec = self.spec
         image_rows = None
         if self.has_images:
-            heaviest = [data.with_most_images(spec, self._data)] * (2 if spec.task_row.sequences == 1 else 1)
+            heaviest = [data.with_most_images(spec, self._data)] * (2 if self.sequences == 1 else 1)
             rows, _, images = self.model_rows(self.examples.load(heaviest, 0))
             image_rows = rows, images
-        longest_validation = int(self.validation.sizes.max()) // spec.task_row.sequences if self.validation else 0
+        longest_validation = int(self.validation.sizes.max()) // self.sequences if self.validation else 0
         return activations(
             self.model,
             self.components[COMPONENT],
             spec.train.precision,
-            longest=int(self.examples.sizes.max()) // spec.task_row.sequences,
+            longest=int(self.examples.sizes.max()) // self.sequences,
             device=spec.launch.device,
             packs=spec.train.packing is True,
             image_rows=image_rows,
@@ -213,7 +213,7 @@ class LanguageTask(Task):
         return shape.heads, shape.key_heads
 
     def data_preview(self, progress: Progress) -> DataPreview:
-        sizes = self.examples.sizes // self.spec.task_row.sequences
+        sizes = self.examples.sizes // self.sequences
         least, median, high, most = np.percentile(sizes, [0, 50, 95, 100], method="nearest").tolist()
         lengths = f"{least:,} to {most:,} tokens; half have up to {median:,}, and 95% up to {high:,}"
         if self.spec.data.max_length:
@@ -255,7 +255,7 @@ class LanguageTask(Task):
     def correct_tokens(self, batch: Batch, device: torch.device) -> torch.Tensor | None:
         """Of a preference pair, only the chosen side counts."""
         correct = self.token_scores(batch, device, transform=None, score=is_likeliest)
-        if self.spec.task_row.sequences == 1:
+        if self.sequences == 1:
             return correct
         pairs = zip(batch.examples["trained"], batch.examples["split"], strict=True)
         return correct.cpu()[[at < split for trained, split in pairs for at, mark in enumerate(trained) if mark]]
