@@ -17,6 +17,7 @@ from zlaunch.job.data import show_data
 from zlaunch.progress import Progress
 from zlaunch.rehearse import scratch_folder
 from zlaunch.rehearse.job import rehearse_job
+from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
 from zlaunch.tasks.language.advantages import advantages_of
 from zlaunch.ui.compare import Comparison
@@ -76,7 +77,7 @@ def test_it_equals_trl_on_the_same_completions(base, on_3_ranks):
     assert_equals_trl(folder, job, base, WITH_LORA if has_lora else FULL, has_lora)
     assert job.column("no_signal") == pytest.approx([1 / 3, 2 / 3] * 2)
     assert job.column("unscored") == [1, 7] * 2
-    assert job.out.count("Every reward is None for a completion of") <= 1
+    assert RunFolder(job.output).events.read_text().count("Every reward is None for a completion of") == 1
 
 
 def test_one_rank_and_a_resume_give_the_same_run(tmp_path, base, on_3_ranks):
@@ -214,7 +215,7 @@ def test_a_run_with_no_signal_changes_nothing_and_outlives_a_failing_reward(tmp_
 
     assert all(words in str(error) for words in ("seeing.py:seen", "prompts.jsonl:1", "no such test"))
     assert (tmp_path / "run/checkpoints/step-5").is_dir()
-    assert "Steps 1 to 5 had nothing to learn from" in (tmp_path / "run/events.jsonl").read_text()
+    assert "Steps 1 to 5 had nothing to learn from" in RunFolder(tmp_path / "run").events.read_text()
     (tmp_path / "mended").touch()
     job = jobs.forked(spec, "launch.processes=1")
     assert (job.summary["resumed_from"], job.column("grad_norm"), job.column("no_signal")) == (5, [0] * 6, [1] * 6)

@@ -72,6 +72,7 @@ STARTERS = {
         ("--answer", "Madrid.", "--answer", "The capital of Spain is Madrid, which lies in its centre."),
     ),
     "distill": Starter("questions.jsonl", lambda: _packaged("questions.jsonl"), "What is the capital of Spain?"),
+    "grpo": Starter("sums.jsonl", lambda: _packaged("sums.jsonl"), "What is 6 plus 7?"),
     "diffusion": Starter("posters", _posters, "a flat poster of a green star"),
 }
 

@@ -29,6 +29,8 @@ from zlaunch.progress import Progress
 from zlaunch.rehearse import Scratch
 from zlaunch.rehearse.language import save_language_model
 from zlaunch.spec import Spec
+from zlaunch.spec.entries import way_of_reading
+from zlaunch.spec.rewards import reward_entries
 from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec, PriorSpec
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.base import LanguageTask, row_format_of
@@ -79,6 +81,7 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     model = save_language_model(spec, task.tokenization, scratch.model, prepared["images"])
     longest = max(int(examples.sizes.max()) for examples in (task.examples, task.validation) if examples)
     shortens = longest > LONGEST_WHOLE * task.sequences and not prepared["images"]
+    shortens &= not task.row_format.keeps_columns  # A prompt is never truncated, and rewards may need all of a cell.
     if shortens:
         data = data.but(max_length=SHORTENED_TOKENS, overflow="truncate")
 
@@ -94,6 +97,13 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
     elif data.eval:
         validation = saved("validation", training, rows[-VALIDATION_ROWS:])
     small = _small_spec(spec, task, [model], data.but(path=saved("train", training, rows), eval=validation), scratch)
+    if grpo := spec.grpo:
+        few = {
+            "generations": min(grpo.generations, MOST_ROWS),
+            "max_new_tokens": min(grpo.max_new_tokens, MOST_NEW_TOKENS),
+        }
+        # The entries keep the options that the real max_new_tokens gave them.
+        small = small.but(grpo=grpo.but(rewards=reward_entries(grpo), **few))
     if isinstance(task, Distill):
         small = _with_small_teacher(small, task.teacher.files, scratch.model.with_name("teacher"))
     return Miniature(small, model.num_parameters(), len(rows), has_images=prepared["images"], is_shortened=shortens)
@@ -229,21 +239,27 @@ def _save_rows(parts: list[Part], layouts: RowFormat, rows: list[int], stem: Pat
     """Copies some rows to files, and returns their entries. `rows` count through all of `parts`."""
     readers = [(part, EntryColumns(part.entry, layouts, no_images=None)) for part in parts]
     every = (
-        (source, columns, row)
-        for part, columns in readers
+        (index, source, columns, row)
+        for index, (part, columns) in enumerate(readers)
         for source in part.sources
         for _, row in source.rows(text_header(columns))
     )
     entries = {}
-    for number, (source, columns, row) in enumerate(itertools.islice(every, max(rows) + 1)):
-        if number in rows:
+    for number, (index, source, columns, row) in enumerate(itertools.islice(every, max(rows) + 1)):
+        if number not in rows:
+            continue
+        if layouts.keeps_columns:  # The rewards know them by the file's own names.
+            selected = row
+            file = Path(f"{stem}-{index}.jsonl")
+            entries[file] = DatasetSpec(path=str(file)).but(**way_of_reading(parts[index].entry))
+        else:
             selected = with_image_files(columns.select(row), source.folder)
             del selected[UNUSED]
             is_formatted = selected.pop(FORMATTED, False)
             file = Path(f"{stem}-formatted.jsonl" if is_formatted else f"{stem}.jsonl")
             entries[file] = DatasetSpec(path=str(file), columns={}, prompt_format="{prompt}" if is_formatted else None)
-            with file.open("a") as opened:
-                print(json.dumps(_shortened(selected) if shortens else selected, default=str), file=opened)
+        with file.open("a") as opened:
+            print(json.dumps(_shortened(selected) if shortens else selected, default=str), file=opened)
     return list(entries.values())
 
 
