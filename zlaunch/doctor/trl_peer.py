@@ -46,25 +46,25 @@ def main() -> None:
     on_cpu = spec["launch"]["device"] == "cpu"
     if not given.fastest:
         use_deepspeed(spec["launch"]["device"])
-    settings: dict[str, Any] = dict(
-        output_dir=spec["output"],
-        deepspeed=None if given.fastest else DEEPSPEED,
-        ddp_find_unused_parameters=False,
-        use_cpu=on_cpu,
-        bf16=train["precision"] == "bf16",
-        fp16=train["precision"] == "fp16",
-        model_init_kwargs={"dtype": DTYPES[train["precision"]]},
-        num_train_epochs=1,
-        learning_rate=train["learning_rate"],
-        lr_scheduler_type=train["schedule"],
-        per_device_train_batch_size=rows,
-        gradient_accumulation_steps=share // rows,
-        gradient_checkpointing=train["gradient_checkpointing"],
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-    )
+    settings: dict[str, Any] = {
+        "output_dir": spec["output"],
+        "deepspeed": None if given.fastest else DEEPSPEED,
+        "ddp_find_unused_parameters": False,
+        "use_cpu": on_cpu,
+        "bf16": train["precision"] == "bf16",
+        "fp16": train["precision"] == "fp16",
+        "model_init_kwargs": {"dtype": DTYPES[train["precision"]]},
+        "num_train_epochs": 1,
+        "learning_rate": train["learning_rate"],
+        "lr_scheduler_type": train["schedule"],
+        "per_device_train_batch_size": rows,
+        "gradient_accumulation_steps": share // rows,
+        "gradient_checkpointing": train["gradient_checkpointing"],
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
     arguments: dict[str, Any] = {
         "train_dataset": load_dataset("json", data_files=spec["data"]["path"], split="train"),
         "peft_config": lora and LoraConfig(r=lora["rank"], lora_alpha=2 * lora["rank"], target_modules="all-linear"),
