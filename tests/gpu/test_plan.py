@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 
 import pytest
@@ -26,6 +27,7 @@ EXPERTS = DENSE | {"moe_intermediate_size": 64, "num_local_experts": 16, "num_ex
 LONG = {"max_position_embeddings": 8192}
 MODELS = {
     "dense": ("llama", DENSE),
+    "wide": ("llama", DENSE | {"hidden_size": 256, "intermediate_size": 1536, "num_hidden_layers": 3}),
     "deep": ("llama", DENSE | {"num_hidden_layers": 16}),
     "long": ("llama", DENSE | {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16} | LONG),
     "long_experts": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 2} | LONG),
@@ -68,6 +70,7 @@ SHORT_CAPTIONS, ADAM_8BIT = "data.max_length=32", "train.optimizer=adamw_8bit"
 SMALL_CARD = f"{LORA} {CHECKPOINTED} {ONE_GPU} {SHORT_CAPTIONS} eval.prompts=fox eval.inference_steps=1"
 TIGHT, A_SAMPLE = f"{CHECKPOINTED} {PARTITIONED} {SHORT_CAPTIONS}", "eval.prompts=fox eval.inference_steps=2"
 CONTROLS = "data.control=CONTROLS"
+DISTILL = "task=distill distill.teacher="  # and then one of MODELS, in angle brackets
 ATTENTION_LORA = f"{LORA} lora.targets=q_proj,v_proj"
 TILED, OFFLOADED = "train.tiled_mlp=true", "zero.offload_activations=true"
 ONE_ROW = f"train.batch_size=1 train.steps=2 {PARTITIONED}"
@@ -110,6 +113,10 @@ MORE_JOBS = {
     "split clips, with no cache": ("wan_vae", 32, f"{SPLIT_LORA} data.cache=false"),
     "split clips, with joint attention": ("hunyuan_video", 128, SPLIT_LORA),
     "split images": ("flux", 64, SPLIT_LORA),
+    "distilled": ("dense", 200, f"{DISTILL}<deep> {LORA} {CHECKPOINTED} {PARTITIONED}"),
+    "distilled, wide teacher": ("dense", 400, f"{DISTILL}<wide> {LORA} {CHECKPOINTED} distill.quantize=nf4"),
+    "distilled, large heads": ("tied", 100, f"{DISTILL}<vocabulary> {PARTITIONED} distill.kl=0.5 distill.ce_weight=1"),
+    "distilled, frozen head": ("vocabulary", 100, f"{DISTILL}<tied> {LORA} {PARTITIONED}"),
     "tiled": ("long", 1000, f"{ONE_ROW} {LORA} {TILED}"),
     "offloaded activations": ("deep", 600, f"{ONE_ROW} {LORA} {CHECKPOINTED} {OFFLOADED}"),
     "full, checkpointed": ("dense", 30, f"{CHECKPOINTED} {PARTITIONED} train.ema=0.5"),
@@ -216,6 +223,7 @@ def write_job(folder, model_of, model, size, overrides):
     validation = tiny.save_rows(folder / "validation.jsonl", [{"text": "b" * 20 * size}] * 2)
     spec = jobs.write_spec(folder, model_of(model), data, train=train, **keys)
     overrides = overrides.replace("VALIDATION", str(validation)).replace("CONTROLS", str(folder / "controls"))
+    overrides = re.sub(r"<(\w+)>", lambda name: str(model_of(name[1])), overrides)
     return spec, ["zero.deepspeed=null", *overrides.split()]
 
 

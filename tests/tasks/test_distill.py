@@ -10,7 +10,8 @@ import transformers
 import trl
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
-from tests.support import jobs, oracle, tiny, trl_oracle
+from tests.rehearse.test_rehearse import rehearsed
+from tests.support import full_size, jobs, oracle, tiny, trl_oracle
 from tests.support.files import tensors_in
 from tests.support.rescue import exported
 from tests.support.sweeps import sweep
@@ -297,3 +298,19 @@ def test_rows_that_it_cannot_use_are_refused(tmp_path, llama, teacher):
     assert "rows.jsonl:8 has no prompt" in refusal(spec, "distill.on_policy=0.5")
     spec = write_spec(tmp_path / "pictures", llama, teacher, [CHATS[0] | {"images": ["a.png"]}], data={})
     assert "`task: distill` takes text only" in refusal(spec)
+
+
+@pytest.mark.parametrize("on_policy", [sweep(0), sweep(1)])
+def test_a_rehearsal_shrinks_the_teacher_too(tmp_path, on_policy):
+    student, teacher = (full_size.save_model(tmp_path / name, "llama") for name in ("student", "teacher"))
+    distill = {"on_policy": on_policy, "quantize": "nf4"}
+    losses = []
+
+    def launch(module, run, *arguments):
+        jobs.fork_ranks(None, module, run, *arguments)
+        losses.extend(jobs.Job(run.path).column("kl"))
+
+    spec = write_spec(tmp_path, student, teacher, distill=distill, data=BARE | {"eval": 2}, lora={})
+    out = rehearsed(spec, launch=launch)
+    assert "The rehearsal passed" in out and "bitsandbytes on a GPU (distill.quantize)" in out
+    assert min(losses) > 1e-3
