@@ -11,6 +11,7 @@ from zlaunch.job.changes import (
     ORDER_KEYS,
     OTHER_TENSORS,
     RATE_KEYS,
+    REWARDS,
     SpecChange,
     changes_between,
     is_same_job_in_another_release,
@@ -24,6 +25,8 @@ from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.load import with_stored_values
 from zlaunch.spec.paths import hub_commit
+from zlaunch.spec.rewards import MENDING
+from zlaunch.spec.schema import GrpoSpec
 from zlaunch.tensors.checkpoint import AcceptedChange, Checkpoint, Damaged, Manifest, RunRecord
 from zlaunch.training.schedule import learning_rate
 
@@ -82,6 +85,8 @@ class StoredRun:
         if spec.distill and was.distill and spec.distill.teacher == was.distill.teacher:
             commit = hub_commit(was.distill.teacher, Path(self.record.export["teacher"]))
             spec = spec.but(distill=spec.distill.but(revision=spec.distill.revision or commit))
+        if spec.grpo:
+            spec = spec.but(grpo=_with_commits(spec.grpo, self.record.export.get("reward_models", {})))
         if train.precision == "auto":
             train = train.but(precision=was.train.precision)
         return spec.but(model=model, train=train)
@@ -92,7 +97,8 @@ class StoredRun:
         """`wanted`, with every change that the run has accepted. Raises if the run can't or may not resume so."""
         if changes := list(changes_between(self.record, wanted)):
             advice = self._obstacle(changes, wanted, components)
-            if not advice and not accept_changes and not self._has_accepted(wanted):
+            is_accepted = accept_changes or self._has_accepted(wanted) or self._mends_a_reward(changes)
+            if not advice and not is_accepted:
                 advice = f"Add --accept-changes to resume from step {self.step:,} all the same. Otherwise undo that"
             if advice:
                 listed = "".join(f"\n  {change.text}" for change in changes)
@@ -197,6 +203,7 @@ class StoredRun:
         # A run that another release has trained to its end must still be able to save its result.
         is_other_release = self.record.versions.get("zlaunch") != wanted.versions.get("zlaunch")
         harmless = (*LENGTH_KEYS, "data.path") if is_other_release else LENGTH_KEYS
+        harmless += (REWARDS,) if self._mends_a_reward(changes) else ()  # It may have failed in the last validation.
         ends_here = wanted.steps == self.step and all(change.key in harmless for change in changes)
         if wanted.steps <= self.step and not ends_here:
             return (
@@ -205,6 +212,11 @@ class StoredRun:
                 "and add --accept-changes. Otherwise undo that"
             )
         return None
+
+    def _mends_a_reward(self, changes: list[SpecChange]) -> bool:
+        """Whether a reward's failure ended the run, and only the rewards have changed since."""
+        has_failed = MENDING in str(stored_summary(self.run).get("error"))
+        return has_failed and all(change.key == REWARDS for change in changes)
 
     def _has_accepted(self, wanted: RunRecord) -> bool:
         """Whether a command has accepted these very changes, and ended before its first checkpoint."""
@@ -215,6 +227,17 @@ class StoredRun:
         """Where a result is now. The run may have moved since it wrote that path."""
         is_one_of_several = self.record.parsed_spec.is_custom and len(self.record.export["models"]) > 1
         return (self.run.model if is_one_of_several else self.run.path) / result.name
+
+
+def _with_commits(grpo: GrpoSpec, folders: Mapping[str, str]) -> GrpoSpec:
+    """Pins each reward model from the hub to the commit that the run has used. `folders` has their snapshots."""
+    rewards = [
+        entry.but(revision=entry.revision or hub_commit(entry.model, Path(folders[entry.model])))
+        if not isinstance(entry, str) and entry.model and entry.model in folders
+        else entry
+        for entry in grpo.rewards
+    ]
+    return grpo.but(rewards=rewards)
 
 
 def _trained_shapes(components: Mapping[str, Component]) -> dict[str, list[int]]:

@@ -69,7 +69,7 @@ def input_paths(spec: Spec) -> Iterator[tuple[Key, str]]:
         "lora.init": spec.lora and spec.lora.init,
     }
     yield from ((tuple(key.split(".")), value) for key, value in values.items() if value and isinstance(value, str))
-    yield from ((_key(frozen.key_for("path")), frozen.model.path) for frozen in frozen_models(spec))
+    yield from ((_key(frozen.key_for("path")), frozen.place) for frozen in frozen_models(spec))
     yield from ((("model", "parts", name), place) for name, place in spec.model.parts.items())
     yield from ((("data", "control"), place) for place in filter(is_control_folder, spec.data.control))
     yield from reward_paths(spec.grpo)
@@ -192,7 +192,9 @@ def _quantizer(model: ModelSpec) -> Problems:
 def _frozen_models(spec: Spec) -> Problems:
     for frozen in frozen_models(spec):
         for (_, name), problem in (*_model_files(frozen.model, is_pipeline=False), *_quantizer(frozen.model)):
-            yield _key(frozen.key_for(str(name))), frozen.reworded(problem.replace(BUILDING_ON_AN_ADAPTER, MERGING))
+            base = f"{frozen.adapter} is an adapter, and needs its base: " if frozen.adapter and name == "path" else ""
+            problem = frozen.reworded(problem.replace(BUILDING_ON_AN_ADAPTER, MERGING))
+            yield _key(frozen.key_for(str(name))), base + problem
 
 
 def _key(dotted: str) -> Key:

@@ -16,6 +16,8 @@ from zlaunch.spec.document import Key
 from zlaunch.spec.schema import GrpoSpec, RewardSpec
 
 KEY = ("grpo", "rewards")
+# It ends the error of a reward that has failed, and a resume looks for it there.
+MENDING = "Once you have mended the reward, the same command accepts its new code."
 _DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
 _FUNCTION = re.compile(rf"(.+\.py|{_DOTTED}):{_DOTTED}")
 
@@ -26,12 +28,8 @@ def reward_entries(grpo: GrpoSpec) -> list[RewardSpec]:
     taken = {entry.name for entry in map(_as_section, grpo.rewards)}
     for entry in map(_as_section, grpo.rewards):
         if not entry.name:
-            stem = (
-                entry.function.rpartition(":")[2].removeprefix("get_")
-                if entry.function
-                else Path(entry.model or "").name
-            )
-            names = (f"{stem or 'model'}{f'_{number}' if number > 1 else ''}" for number in range(1, 100))
+            stem = _plain_name(entry)
+            names = (f"{stem}{f'_{number}' if number > 1 else ''}" for number in range(1, 100))
             entry = entry.but(name=next(name for name in names if name not in taken))
             taken.add(entry.name)
         if entry.function in BUILT_IN and LIMIT in inspect.signature(BUILT_IN[entry.function]).parameters:
@@ -48,9 +46,9 @@ def file_of(entry: RewardSpec) -> str | None:
 
 
 def reward_paths(grpo: GrpoSpec | None) -> Iterator[tuple[Key, str]]:
-    """The files and the models that the rewards name."""
+    """The Python files that the rewards name. `frozen_models` has their models."""
     for index, entry in enumerate(map(_as_section, grpo.rewards if grpo else ())):
-        if place := entry.model or file_of(entry):
+        if place := file_of(entry):
             yield (*KEY, index), place
 
 
@@ -65,6 +63,13 @@ def reward_problems(grpo: GrpoSpec | None) -> Iterator[tuple[Key, str]]:
         yield KEY, "every reward has a weight of 0, so nothing would be learnt. Give one a weight."
 
 
+def _plain_name(entry: RewardSpec) -> str:
+    if entry.function:
+        return entry.function.rpartition(":")[2].removeprefix("get_")
+    path = Path(entry.model or "")
+    return (path.parent.name if path.name in ("model", "merged") else path.name) or "model"  # A result goes by its run.
+
+
 def _as_section(entry: str | RewardSpec) -> RewardSpec:
     return RewardSpec(function=entry) if isinstance(entry, str) else entry
 
@@ -73,8 +78,8 @@ def _problem(entry: RewardSpec) -> str | None:
     if bool(entry.function) == bool(entry.model):
         return "a reward is a `function` or a `model`. Give one of them."
     if entry.model:
-        return _model_problem(entry, entry.model)
-    if keys := [key for key in ("revision", "quantize") if getattr(entry, key)]:
+        return "a reward model takes no `options`. Remove them." if entry.options else None
+    if keys := [key for key in ("revision", "trust_remote_code", "quantize") if getattr(entry, key)]:
         return f"`{keys[0]}` is for a reward model, and this reward is a function. Remove it."
     if entry.function in BUILT_IN:
         return _options_problem(entry, entry.function)
@@ -92,16 +97,6 @@ def _problem(entry: RewardSpec) -> str | None:
     except (TypeError, ValueError):
         return "`options` may hold only text, finite numbers, booleans, lists and maps."
     return None
-
-
-def _model_problem(entry: RewardSpec, place: str) -> str | None:
-    if entry.options:
-        return "a reward model takes no `options`. Remove them."
-    if paths.is_hub_id(place):
-        return None
-    if not paths.exists(place):
-        return not_found("model folder", place)
-    return "`revision` is for hub models, and this one is a folder. Remove it." if entry.revision else None
 
 
 def _options_problem(entry: RewardSpec, name: str) -> str | None:

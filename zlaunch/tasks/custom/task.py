@@ -1,9 +1,7 @@
 """`task: my_task.py:MyTask`: makes a whole `Task` of the models, data and loss of a user's `CustomTask`."""
 
 import copy
-import importlib.util
 import inspect
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -28,6 +26,7 @@ from zlaunch.spec.schema import DataSpec
 from zlaunch.tasks.base import Activations, Inputs, Task
 from zlaunch.tasks.custom.export import CustomExport
 from zlaunch.tasks.custom.models import CustomModels
+from zlaunch.user_code import import_file
 
 Row = dict[str, Any]
 
@@ -182,12 +181,7 @@ def _data_identity(data: DataSpec, parts: list[Part], trained: list[int]) -> str
 def _custom_class(task: str) -> type[CustomTask]:
     """Imports the user's class. Its file may import its neighbours, as a script could."""
     place, name = task.rsplit(":", 1)
-    path = Path(expand_home(place)).resolve()
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"zlaunch_task_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = import_file(Path(expand_home(place)), "zlaunch_task_")
     found = getattr(module, name, None)
     if not (isinstance(found, type) and issubclass(found, CustomTask)):
         raise UsageError(f"{place} has no class {name} that derives from zlaunch.CustomTask.", "task")

@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
+from zlaunch.adapters.saved import SavedAdapter, add_saved_adapter, name_in_base
+from zlaunch.cache import digest_of
 from zlaunch.errors import UsageError, some_of
+from zlaunch.models.component import trainable
 from zlaunch.models.download import fetch_side_files, fetch_weights
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.frozen import FrozenSpec
-from zlaunch.spec.schema import DataSpec, EvalSpec
+from zlaunch.spec.schema import DataSpec, EvalSpec, LoraSpec
 from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, Kind
 from zlaunch.tasks.language.model import unloaded
 from zlaunch.tasks.language.quantization import quantized
 from zlaunch.tasks.language.tokenizer import Tokenization
 from zlaunch.tasks.quantization import description
+from zlaunch.tensors.reader import PRECISIONS
 
 
 class FrozenFiles:
@@ -50,20 +54,32 @@ class FrozenModel:
         self.files = files
         source = files.source
         with source.blamed():
-            self._base = unloaded(files.spec, files.tokenization, has_images=False)
-            if self._base.fresh:
+            self._base = base = unloaded(files.spec, files.tokenization, has_images=False)
+            self._adapter = adapter = SavedAdapter(Path(source.adapter)) if source.adapter else None
+            brought = set(map(name_in_base, adapter.layout)) if adapter else set()
+            if lacking := [tensor for tensor in base.fresh if tensor not in brought]:
                 raise UsageError(
-                    f"{source.model.path} has no {some_of(self._base.fresh)}, and the {name} never trains, so that "
+                    f"{source.place} has no {some_of(lacking)}, and the {name} never trains, so that "
                     "would stay random. Give a model that has it."
                 )
-            self.module = self._base.module.requires_grad_(False).eval()
-            key = source.key_for("quantize")
-            self.component = quantized(files.spec, self._base, self._base.component(), progress, name, key)
+            self.module = base.module.requires_grad_(False)
+            spec = files.spec
+            if adapter:  # It counts as one that trains until its base is quantized.
+                spec = spec.but(lora=LoraSpec())
+                component = add_saved_adapter(base, adapter.settings)
+                adapter.load_into(base, component)
+            else:
+                component = base.component()
+            self.component = quantized(spec, base, component, progress, name, source.key_for("quantize"))
+        for parameter in trainable(self.component.module).values():
+            parameter.requires_grad_(False).data = parameter.data.to(PRECISIONS[spec.train.precision])
+        self.component.module.eval()
 
     def identity(self) -> str:
         """The digest of its content, for `Task.identity`."""
-        return self._base.identity()
+        base = self._base.identity()
+        return digest_of([base, self._adapter.identity()]) if self._adapter else base
 
     def __str__(self) -> str:
-        path = self.files.source.model.path
+        path = self.files.source.place
         return f"{path}, with {description([self.component])}" if self.component.quantized else path

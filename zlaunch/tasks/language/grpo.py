@@ -91,7 +91,8 @@ class Grpo(LanguageTask):
         longest = max(int(examples.sizes.max()) for examples in (self.examples, self.validation) if examples)
         prompts = min(self.spec.train.batch_size, max(len(self.examples), len(self.validation or ())))
         sizes = longest - grpo.max_new_tokens, grpo.max_new_tokens, prompts, grpo.generations, self.spec.launch.ranks
-        return replace(super().activations, rollout=rollout_bytes(self.model, self.dtype, *sizes))
+        peak = max(rollout_bytes(self.model, self.dtype, *sizes), self.rewards.pass_bytes())
+        return replace(super().activations, rollout=peak)
 
     def data_preview(self, progress: Progress) -> DataPreview:
         least, median, high, most = np.percentile(self._prompts.sizes, [0, 50, 95, 100], method="nearest").tolist()

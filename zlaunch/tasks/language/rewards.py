@@ -1,5 +1,6 @@
 """GRPO's rewards: scores each group of completions with the spec's functions and models, and shares the work out."""
 
+import json
 import math
 import os
 import weakref
@@ -13,18 +14,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zlaunch.cache import digest_of, file_digest
+from zlaunch.data.text.rows import BadRow
 from zlaunch.data.timetable import Timetable
 from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.progress import Progress
+from zlaunch.rewards.builtin import LIMIT
 from zlaunch.rewards.functions import Call, Result
 from zlaunch.rewards.process import Failure, RewardProcess
 from zlaunch.run.completions import Scored, extremes
-from zlaunch.run.metrics import LOGGED, OF_A_REWARD
+from zlaunch.run.metrics import CUT_TEXTS, LOGGED, OF_A_REWARD
 from zlaunch.spec import Spec
-from zlaunch.spec.rewards import reward_entries
+from zlaunch.spec.frozen import FrozenSpec, reward_models_of
+from zlaunch.spec.rewards import MENDING, reward_entries
 from zlaunch.spec.schema import RewardSpec
 from zlaunch.tasks.base import Inputs
 from zlaunch.tasks.language.base import LanguageTask
+from zlaunch.tasks.language.reward_model import RewardModel, reward_files
 from zlaunch.tasks.rollouts import Mean, RolloutRunner
 
 KEY = "grpo.rewards"
@@ -64,7 +69,7 @@ class Rewards:
 
     @staticmethod
     def prepare(spec: Spec, progress: Progress) -> Inputs:
-        """Imports the functions. Returns what is known of each, by its name."""
+        """Imports the functions, and downloads the models. Returns what is known of each, by its name."""
         inputs: Inputs = {}
         if functions := [entry for entry in _entries(spec) if entry.function]:
             progress.stage("Importing the rewards")
@@ -76,6 +81,8 @@ class Rewards:
             for entry, facts in zip(functions, found, strict=True):
                 digests = sorted(file_digest(Path(file)) for file in facts.pop("files"))
                 inputs[str(entry.name)] = facts | {"digest": digest_of(digests)}
+        for name, source in _model_sources(spec).items():
+            inputs[name] = {"folder": reward_files(spec, source).fetch_weights(progress)}
         return inputs
 
     def __init__(self, task: LanguageTask, inputs: Inputs, progress: Progress) -> None:
@@ -87,11 +94,29 @@ class Rewards:
         functions = [entry for entry in entries if entry.function]
         self._functions = sorted(functions, key=lambda entry: inputs[str(entry.name)]["is_async"])
         self._process: RewardProcess | None = None
-        weighted = (f"{entry.name}{'' if entry.weight == 1 else f' (weight {entry.weight:g})'}" for entry in entries)
-        task.described["Rewards"] = ", ".join(weighted)
+        self.models: dict[str, RewardModel] = {}
+        for name, source in _model_sources(task.spec).items():
+            files = reward_files(task.spec, source, inputs[name]["folder"])
+            model = self.models[name] = RewardModel(files, task.export_notes["chat"], progress)
+            task.components[f"reward_model_{len(self.models)}"] = model.component
+            self._check_model(model, progress)
+        # A resumed run goes by these for each hub model's commit.
+        task.export_notes["reward_models"] = {one.files.source.place: str(one.files.folder) for one in self.models.values()}
+        task.described["Rewards"] = "; ".join(map(self._in_words, entries))
 
     def identity(self) -> dict[str, str]:
-        return {KEY: digest_of([self._inputs[name]["digest"] for name in self.names])}
+        """All that decides the rewards. Where a file lies does not, nor what metrics.jsonl calls its reward."""
+        described = []
+        for name, entry in zip(self.names, _entries(self._task.spec), strict=True):
+            content = self.models[name].identity() if entry.model else self._inputs[name]["digest"]
+            implied = (LIMIT, self._task.spec.grpo and self._task.spec.grpo.max_new_tokens)
+            options = sorted(option for option in entry.options.items() if option != implied)
+            described.append([content, (entry.function or "").rpartition(":")[2], options, entry.weight, entry.quantize])
+        return {KEY: digest_of(described)}
+
+    def pass_bytes(self) -> int:
+        """The most memory that a reward model's pass takes."""
+        return max((model.pass_bytes(self._longest, self._task.dtype) for model in self.models.values()), default=0)
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuses a function that could not be called with these columns of the data."""
@@ -119,6 +144,10 @@ class Rewards:
             for column, texts in result.extras.items():
                 for of_completion, text in zip(extras[starts[at] : starts[at + 1]], texts, strict=False):
                     of_completion[column] = text
+        for name, model in self.models.items():
+            values[:, self.names.index(name)], are_cut = self._ask_model(model, groups, runner)
+            if any(are_cut) or self._longest > model.limit:
+                logged[CUT_TEXTS + name] = list(map(float, are_cut))
         applies = ~np.isnan(values)
         totals = np.where(applies.any(1), np.nansum(values * self.weights, 1), np.nan)
         terms = {OF_A_REWARD + name: values[:, at].tolist() for at, name in enumerate(self.names)} | logged
@@ -130,6 +159,47 @@ class Rewards:
         ]
         measures = {name: Mean(sum(each), len(each)) for name, each in finite.items()}
         return Scores(values, totals, measures, extremes(scored))
+
+    @property
+    def _longest(self) -> int:
+        """The tokens of a prompt with its completion, as the policy counts them."""
+        return max(int(examples.sizes.max()) for examples in (self._task.examples, self._task.validation) if examples)
+
+    def _in_words(self, entry: RewardSpec) -> str:
+        what = f"the model {self.models[str(entry.name)]}" if entry.model else str(entry.name)
+        return what if entry.weight == 1 else f"{what}, with the weight {entry.weight:g}"
+
+    def _check_model(self, model: RewardModel, progress: Progress) -> None:
+        source = model.files.source
+        first = self._task.examples.load([0], 0)
+        try:
+            model.tokens(json.loads(first["values"][0])["prompt"], "An answer.")
+        except BadRow as error:
+            raise UsageError(f"{source.place} can't score {first['where'][0]}: {error}", source.key_for("path")) from None
+        if self._longest > model.limit:
+            progress.note(
+                f"{source.place} reads at most {model.limit:,} tokens, and a prompt with its completion may have about "
+                f"{self._longest:,}. It then gets only the end, and metrics.jsonl has the share of such texts."
+            )
+
+    def _ask_model(
+        self, model: RewardModel, groups: Sequence[PromptGroup], runner: RolloutRunner
+    ) -> tuple[list[float], list[bool]]:
+        """Each completion's score, and whether its text was cut."""
+        subject = f"the reward model {model.files.source.place}"
+        places = [group.where for group in groups for _ in group.completions]
+        rows = []
+        for group in groups:
+            try:
+                rows += [model.tokens(group.prompt, text) for text in group.completions]
+            except BadRow as error:
+                raise ZlaunchError(f"{group.where}: {subject} can't score it: {error}") from None
+        scores = model.scores(rows, runner)
+        for where, score in zip(places, scores, strict=True):
+            if not math.isfinite(score):
+                advice = " Set train.precision to bf16 or fp32." if self._task.spec.train.precision == "fp16" else ""
+                raise ZlaunchError(f"{where}: {subject} gave the score {'NaN' if math.isnan(score) else score}.{advice}")
+        return scores, [len(row) > model.limit for row in rows]
 
     def _call_functions(
         self, groups: Sequence[PromptGroup], step: int, runner: RolloutRunner
@@ -178,7 +248,7 @@ class Rewards:
         if state == DONE:
             return runner.gather(answers or [])
         self._process.close()
-        raise ZlaunchError(next(filter(None, runner.gather(problem))))
+        raise ZlaunchError(f"{next(filter(None, runner.gather(problem)))}\n{MENDING}")
 
     def _call(self, group: PromptGroup, step: int) -> Call:
         done = max(0, step - 1)
@@ -202,6 +272,11 @@ class Rewards:
 def _entries(spec: Spec) -> list[RewardSpec]:
     assert spec.grpo
     return reward_entries(spec.grpo)
+
+
+def _model_sources(spec: Spec) -> dict[str, FrozenSpec]:
+    assert spec.grpo
+    return reward_models_of(spec.grpo)
 
 
 def _start(functions: list[RewardSpec], environment: Mapping[str, str]) -> RewardProcess:
