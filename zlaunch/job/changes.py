@@ -14,8 +14,9 @@ FREE_KEYS = (
     "output", "launch", "zero", "checkpoint", "eval", "export", "data.cache", "model.attention",
     "model.trust_remote_code", "train.micro_batch_size", "train.gradient_checkpointing", "train.packing",
     "train.liger", "train.tiled_mlp", "train.compile", "train.steps", "train.epochs", "report_to", "hub",
-    "distill.trust_remote_code", "train.cache_tokens",
+    "distill.trust_remote_code", "train.cache_tokens", "grpo.reward_timeout",
 )  # fmt: skip
+REWARDS = "grpo.rewards"
 # These count only through the content that they lead to: the entry of the identity that they stand under.
 CONTENT_KEYS = {
     "model": ("model.path", "model.revision", "model.config", "model.variant", "model.parts"),
@@ -28,6 +29,7 @@ CONTENT_KEYS = {
     "lora.init": ("lora.init",),
     "model.training_adapter": ("model.training_adapter",),
     "distill.teacher": ("distill.teacher", "distill.revision"),
+    REWARDS: (REWARDS,),
 }  # fmt: skip
 OTHER_TENSORS = "it holds other trained tensors"
 # Why a checkpoint can't resume with another value of these keys.
@@ -86,6 +88,8 @@ def changes_between(stored: RunRecord, wanted: RunRecord) -> Iterator[SpecChange
             yield from (SpecChange(key, f"{described(key)}, with other content") for key in moved)
         elif name == "data":
             yield SpecChange(keys[0], _describe_data_change(stored, wanted, shown(new, keys[0]), settings))
+        elif name == REWARDS:
+            yield SpecChange(name, f"`{name}`: the code or the model of one of these has changed: {shown(new, name)}")
         elif name == "model" and (parts := wanted.parsed_spec.model.parts):
             places = ", ".join([wanted.parsed_spec.model.path, *parts.values()])
             yield SpecChange(keys[0], f"`model.path` or `model.parts`: one of these has other content: {places}")

@@ -33,6 +33,7 @@ Numbers = dict[str, float]
 UNITS = tuple(dict.fromkeys(row.unit for row in (*TASKS.values(), CUSTOM_TASK)))
 OF_A_REWARD = "rewards/"  # how the key of each of GRPO's rewards begins
 LOGGED = "logged/"  # and that of what a reward function logs
+CUT_TEXTS = "cut_texts/"  # and that of the share of texts that a reward model could not read whole
 LARGEST = 1e38  # as in fp32, which is what trackers keep
 # These are keys in the `info` of a sampled image or video.
 NEGATIVE_PROMPT = "negative_prompt"

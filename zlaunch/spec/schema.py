@@ -476,9 +476,11 @@ class RewardSpec(Section):
     """A built-in reward (`final_answer`, `format`, `think_format`, `length` or `overlong`), `mine.py:correct` or
     `package.module:function`."""
     model: Place | None = None
-    """In place of `function`: a reward model's hub id or folder."""
+    """In place of `function`: a reward model's hub id or folder, or the folder of its adapter."""
     revision: Text | None = None
     """A branch, tag or commit of the reward model. Default: main."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the reward model."""
     quantize: Quantization | None = None
     """`nf4` keeps the reward model in 4 bits, and `int8` or `fp8` in 8."""
     weight: float = 1.0
@@ -492,7 +494,7 @@ class RewardSpec(Section):
 
 class GrpoSpec(Section):
     rewards: Annotated[list[Text | RewardSpec], BeforeValidator(_listed), Field(min_length=1, max_length=32)]
-    """What scores a completion."""
+    """[What scores a completion](grpo.md#rewards)."""
     conversational: bool = False
     """Give the rewards a text prompt and its completions [as messages](grpo.md#prompts), with the system prompt."""
     generations: Annotated[int, Field(ge=2, le=1024)] = 8
@@ -517,7 +519,7 @@ class GrpoSpec(Section):
     mask_truncated: bool = False
     """Leave completions that `grpo.max_new_tokens` cut off out of the loss."""
     reward_timeout: Positive = 300.0
-    """Seconds that a reward function may take for one group."""
+    """Seconds that a reward function may take for one group, at most `launch.timeout`."""
 
 
 class DistillSpec(Section):

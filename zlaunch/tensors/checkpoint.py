@@ -50,9 +50,9 @@ def _distill_settings(spec: Spec) -> dict[str, Any] | None:
 
 
 def _grpo_settings(spec: Spec) -> tuple[dict[str, Any], int] | None:
-    """All that decides which completions the validation gets, and their rewards."""
+    """All that decides which completions the validation gets. The identity has their rewards."""
     of_training = {"loss", "beta", "scale_rewards", "mask_truncated", "reward_timeout"}
-    return (spec.grpo.model_dump(exclude=of_training), spec.train.seed) if spec.grpo else None
+    return (spec.grpo.model_dump(exclude={*of_training, "rewards"}), spec.train.seed) if spec.grpo else None
 
 
 class Damaged(ZlaunchError):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from zlaunch.run.metrics import LOGGED, OF_A_REWARD, validation_figures
+from zlaunch.run.metrics import CUT_TEXTS, LOGGED, OF_A_REWARD, validation_figures
 
 
 class Measure(NamedTuple):
@@ -33,7 +33,7 @@ _MEASURES = {
     "absolute_error": Measure("Absolute error", "Of the score, on average."),
     "mean_reward": Measure("Mean reward", "Of all the scored texts.", is_headline=False),
     "kl": Measure("KL divergence", is_headline=False),
-    "cut_texts/": Measure("Texts cut for {}", "The reward model saw only their ends.", True, False),
+    CUT_TEXTS: Measure("Texts cut for {}", "The reward model saw only their ends.", True, False),
     LOGGED: Measure("{}", "Logged by a reward function.", is_headline=False),
 }
 

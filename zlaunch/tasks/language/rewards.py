@@ -101,7 +101,9 @@ class Rewards:
             task.components[f"reward_model_{len(self.models)}"] = model.component
             self._check_model(model, progress)
         # A resumed run goes by these for each hub model's commit.
-        task.export_notes["reward_models"] = {one.files.source.place: str(one.files.folder) for one in self.models.values()}
+        task.export_notes["reward_models"] = {
+            one.files.source.place: str(one.files.folder) for one in self.models.values()
+        }
         task.described["Rewards"] = "; ".join(map(self._in_words, entries))
 
     def identity(self) -> dict[str, str]:
@@ -111,7 +113,9 @@ class Rewards:
             content = self.models[name].identity() if entry.model else self._inputs[name]["digest"]
             implied = (LIMIT, self._task.spec.grpo and self._task.spec.grpo.max_new_tokens)
             options = sorted(option for option in entry.options.items() if option != implied)
-            described.append([content, (entry.function or "").rpartition(":")[2], options, entry.weight, entry.quantize])
+            described.append(
+                [content, (entry.function or "").rpartition(":")[2], options, entry.weight, entry.quantize]
+            )
         return {KEY: digest_of(described)}
 
     def pass_bytes(self) -> int:
@@ -175,7 +179,9 @@ class Rewards:
         try:
             model.tokens(json.loads(first["values"][0])["prompt"], "An answer.")
         except BadRow as error:
-            raise UsageError(f"{source.place} can't score {first['where'][0]}: {error}", source.key_for("path")) from None
+            raise UsageError(
+                f"{source.place} can't score {first['where'][0]}: {error}", source.key_for("path")
+            ) from None
         if self._longest > model.limit:
             progress.note(
                 f"{source.place} reads at most {model.limit:,} tokens, and a prompt with its completion may have about "
@@ -198,7 +204,9 @@ class Rewards:
         for where, score in zip(places, scores, strict=True):
             if not math.isfinite(score):
                 advice = " Set train.precision to bf16 or fp32." if self._task.spec.train.precision == "fp16" else ""
-                raise ZlaunchError(f"{where}: {subject} gave the score {'NaN' if math.isnan(score) else score}.{advice}")
+                raise ZlaunchError(
+                    f"{where}: {subject} gave the score {'NaN' if math.isnan(score) else score}.{advice}"
+                )
         return scores, [len(row) > model.limit for row in rows]
 
     def _call_functions(
