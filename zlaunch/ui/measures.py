@@ -32,7 +32,9 @@ _MEASURES = {
     "margin": Measure("Margin", "The chosen answer's score, minus the rejected one's."),
     "absolute_error": Measure("Absolute error", "Of the score, on average."),
     "mean_reward": Measure("Mean reward", "Of all the scored texts.", is_headline=False),
-    "kl": Measure("KL divergence", is_headline=False),
+    "kl": Measure("KL divergence"),
+    "cross_entropy": Measure("Cross-entropy", "On the data's answers."),
+    "agreement": Measure("Agreement with the teacher", "Tokens where both have the same likeliest one.", True),
     CUT_TEXTS: Measure("Texts cut for {}", "The reward model saw only their ends.", True, False),
     LOGGED: Measure("{}", "Logged by a reward function.", is_headline=False),
 }
