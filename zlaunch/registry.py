@@ -4,7 +4,7 @@ A row names its code and imports none of it, so a spec is checked without torch.
 """
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 Column = Literal[
@@ -109,11 +109,21 @@ TASKS = {
         LANGUAGE,
         unit="pairs",
         sequences=2,
-        extra_keys={"train.beta", "train.reference", "train.loss", "train.margin"},
+        extra_keys={
+            "model.processor",
+            "train.components",
+            "train.beta",
+            "train.reference",
+            "train.loss",
+            "train.margin",
+            "train.label_smoothing",
+            "train.sft_weight",
+            "train.sft_prompts",
+        },
         train_defaults={"beta": 0.1},
         lora_learning_rate=1e-5,
         full_learning_rate=1e-6,
-        columns=COLUMNS - {"image", "images", "text", "completion", "output", *_OF_CLASSIFIERS},
+        columns=COLUMNS - {"text", "completion", "output", *_OF_CLASSIFIERS},
         columns_advice="It takes chosen and rejected texts. For single answers with a label, write `task: kto`.",
     ),
     "kto": TaskRow(
@@ -190,6 +200,21 @@ TASKS = {
         lora_learning_rate=1e-4,
         columns={"image", "video", "text", "prompt"},
         columns_advice="Map your columns to image (or video) and text.",
+    ),
+}
+# Under each `train.loss`, `task: dpo` has fewer keys, and may have other defaults.
+DPO_LOSSES = {
+    "sigmoid": replace(TASKS["dpo"], refused_keys={"train.margin", "train.sft_prompts"}),
+    "ipo": replace(TASKS["dpo"], refused_keys={"train.margin", "train.sft_prompts", "train.label_smoothing"}),
+    "orpo": replace(
+        TASKS["dpo"],
+        refused_keys={"train.reference", "train.margin", "train.label_smoothing"},
+        train_defaults={"beta": 0.1, "sft_weight": 1.0},
+        lora_learning_rate=5e-5,
+        full_learning_rate=8e-6,
+    ),
+    "simpo": replace(
+        TASKS["dpo"], refused_keys={"train.reference", "train.sft_prompts"}, train_defaults={"beta": 2.0, "margin": 0.5}
     ),
 }
 # The row of `task: my_task.py:MyTask`, and of a script.

@@ -206,7 +206,6 @@ def test_text_is_cut_and_images_never_are(tmp_path, model_of, seen):
         ({"image": "a.png"}, "model.processor.max_pixel=4", "no setting max_pixel"),
         ({"image": "a.png"}, "train.components=unet", "Choose among language_model"),
         ({}, "train.components=projector", "no row has an image"),
-        ({"chosen": "A", "rejected": "B", "image": "a.png"}, "task=dpo", "takes text only"),
     ],
 )
 def test_what_is_wrong_is_named_before_training(tmp_path, model_of, seen, row, override, message):

@@ -135,7 +135,9 @@ def _other_tasks_keys(spec: Spec) -> Problems:
     for name, keys in spec.other_tasks_keys.items():
         section = getattr(spec, name)
         for key in sorted(keys & section.model_fields_set) if section else ():
-            yield (name, key), f"`{name}.{key}` has no meaning for `task: {spec.task}`. Remove it."
+            is_of_other_loss = spec.task == "dpo" and f"{name}.{key}" in TASKS["dpo"].keys
+            cause = f"train.loss: {spec.train.loss}" if is_of_other_loss else f"task: {spec.task}"
+            yield (name, key), f"`{name}.{key}` has no meaning for `{cause}`. Remove it."
 
 
 def _clashes(spec: Spec) -> Problems:

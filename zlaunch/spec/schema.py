@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from zlaunch.registry import (
     CUSTOM,
     CUSTOM_TASK,
+    DPO_LOSSES,
     EVERY_LINEAR_LAYER,
     LANGUAGE,
     OPTIMIZERS,
@@ -392,9 +393,9 @@ class TrainSpec(Section):
     epsilon: Positive | None = None
     """What the optimizer adds to its denominator. Default: the optimizer's."""
     learning_rate: Positive | dict[str, Positive] | None = None
-    """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6, and for a `diffusion` LoRA
-    1e-4. Lion and Prodigy have [their own](optimizers.md). For `diffusion` and your own code, also a map:
-    `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
+    """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6 (`orpo`: 5e-5 and 8e-6),
+    and for a `diffusion` LoRA 1e-4. Lion and Prodigy have [their own](optimizers.md). For `diffusion` and your own
+    code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """`cosine`, `linear` or `constant`, as transformers defines them."""
     warmup_steps: Size = 0
@@ -449,11 +450,18 @@ class TrainSpec(Section):
     """For a video model that draws both from text and from a picture, such as Wan 2.2 TI2V-5B: the share of the clips
     whose first frame is given, and left out of the loss. Default: 0, or 1 if its pipeline is an image-to-video one."""
     beta: Positive | None = None
-    """A higher one keeps the model nearer to its reference. Default: 0.1."""
+    """A higher one keeps the model nearer to its reference. For `orpo` it weights the odds ratio, and for `simpo` it
+    scales the rewards. Default: 0.1; 2 for `simpo`."""
     loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
-    """The loss of a pair: `sigmoid`, `ipo`, `orpo` or `simpo`."""
+    """[The loss of a pair](preferences.md#dpo): `sigmoid`, `ipo`, `orpo` or `simpo`. The last two need no reference."""
     margin: Amount | None = None
-    """SimPO's target margin, gamma. Default: 0.5."""
+    """For `simpo`: the target margin, gamma. Default: 0.5."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """For `sigmoid` and `simpo`: the share of the pairs that are taken to be the wrong way round."""
+    sft_weight: Amount = 0.0
+    """Adds this much of the chosen answers' cross-entropy to the loss. Default: 0; 1 for `orpo`."""
+    sft_prompts: bool = True
+    """For `orpo`: that cross-entropy covers the prompts too, as TRL's does."""
     desirable_weight: Amount = 1.0
     """The weight of the good answers' loss."""
     undesirable_weight: Amount = 1.0
@@ -778,7 +786,7 @@ class Spec(Section):
 
     @property
     def task_row(self) -> TaskRow:
-        return TASKS.get(self.task, CUSTOM_TASK)
+        return DPO_LOSSES[self.train.loss] if self.task == "dpo" else TASKS.get(self.task, CUSTOM_TASK)
 
     @property
     def modality(self) -> Modality:

@@ -287,6 +287,10 @@ class Task(ABC):
         """What metrics.jsonl says in place of the means of `measures`, over a step or over all validation rows."""
         return means
 
+    def step_examples(self, rows: RowIndices) -> Examples:
+        """`examples`, for the step with these rows. Their batches may then hold what depends on the whole step."""
+        return self.examples
+
     def step_counts(self, rows: RowIndices) -> dict[str, int]:
         """What metrics.jsonl counts of a step, beside its targets and rows."""
         return {"processed_tokens": int(self.examples.sizes[rows].sum())} if self.unit == "tokens" else {}

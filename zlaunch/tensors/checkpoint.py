@@ -35,6 +35,7 @@ BUFFERS = "buffers"  # It is not among a manifest's kinds, since releases that k
 _loss_settings = attrgetter(
     "model.overrides", "model.quantize", "model.quantize_experts", "model.quantize_encoders", "model.clip_skip",
     "data.resolution", "data.buckets", "data.trigger", "data.unmasked_weight", "train.beta", "train.reference",
+    "train.loss", "train.margin", "train.label_smoothing", "train.sft_weight", "train.sft_prompts",
     "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std", "train.loss_weighting",
     "train.timestep_shift", "train.guidance", "train.first_frame", "data.frames", "data.fps", "options",
     "train.center_rewards",

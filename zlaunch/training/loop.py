@@ -260,7 +260,7 @@ class Loop(Training):
         task = self._task
         targets = int(task.examples.targets[rows].sum())
         facts = {task.unit: targets, "rows": len(rows)} | task.step_counts(rows)
-        return _Work(step, self._load(task.examples, rows, targets, step), facts)
+        return _Work(step, self._load(task.step_examples(rows), rows, targets, step), facts)
 
     @during(Activity.ROLLOUT)
     def _roll_out(self, numbered: tuple[int, RowIndices]) -> _Work:

@@ -33,6 +33,7 @@ _TOKEN_KEYS = (
 _REWARD_KEYS = (
     "grpo.rewards", "grpo.generations", "grpo.max_new_tokens", "grpo.temperature", "grpo.top_p", "grpo.top_k",
     "grpo.min_p",
+    "train.loss", "train.margin", "train.label_smoothing", "train.sft_weight", "train.sft_prompts",
 )  # fmt: skip
 # A diffusion model's loss depends on how much noise it is given, and on what is weighted most.
 _NOISE_KEYS = (

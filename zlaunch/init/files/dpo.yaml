@@ -21,7 +21,8 @@ train:
   epochs: 3
   batch_size: 8             # pairs per step, over all GPUs
   learning_rate: 5e-5       # 1e-5 is usual for a LoRA; 3e-4 spoils this model's answers within 6 steps
-  beta: 0.1                 # a higher one keeps the model nearer to its reference
+  loss: sigmoid             # or ipo; orpo and simpo need no reference model
+  # beta: 0.1               # a higher one keeps the model nearer to its reference
 
 # The validation loss, and answers to these prompts, are shown before, during and after training.
 eval:
