@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Self
 
 import torch
 from transformers import PreTrainedModel
@@ -13,10 +12,12 @@ from zlaunch.compat.huggingface import attention_implementation, set_attention_i
 from zlaunch.models.component import Component, trains
 from zlaunch.models.tiling import TiledLayer, tiled_layers
 from zlaunch.models.trace import trace_memory
-from zlaunch.tasks.base import CPU, FP32, Activations
+from zlaunch.tasks.base import CPU, FP32, Activations, GenerationSizes
+from zlaunch.tasks.language.decoders import SharedPrefix, Uncached, decoder_for
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.padded_rows import has_no_square_masks
+from zlaunch.tasks.language.rope import same_rope_until
 from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tensors.reader import PRECISIONS
@@ -99,45 +100,48 @@ def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[lis
     return len(prompts) * ((cache + prefill) * dtype.itemsize + config.vocab_size * 16)
 
 
-class DecodingBytes(NamedTuple):
-    """What a batch of a rollout holds for each of its parts."""
+def generation_sizes(
+    model: PreTrainedModel,
+    component: str,
+    dtype: torch.dtype,
+    longest_prompt: int,
+    max_new_tokens: int,
+    prompts: int,
+    generations: int,
+) -> GenerationSizes:
+    """What a `ModelSampler` holds, where a step has so many `prompts`. All of it is spread over the cache's tokens."""
+    config = model.config.get_text_config()
+    layers, width, heads, key_heads, head_width, inner_width = Shape.of(config)
 
-    token: int  # its keys and values
-    prefill: int  # one block's work on a prompt's token
-    pair: int  # a mask's or the scores' entry for two of a prompt's tokens
-    row: int  # its logits, their copies and its recurrent states
-    step_work: int  # one layer's work on a token that a new one sees
-    shares_prompts: bool
+    def setting(*names: str) -> int:
+        return next((value for name in names if isinstance(value := vars(config).get(name), int)), 0)
 
-    @classmethod
-    def of(cls, model: PreTrainedModel, dtype: torch.dtype, shares_prompts: bool) -> Self:
-        config = model.config.get_text_config()
-        layers, width, heads, key_heads, head_width, inner_width = Shape.of(config)
-
-        def setting(*names: str) -> int:
-            return next((value for name in names if isinstance(value := vars(config).get(name), int)), 0)
-
-        # Latent attention's keys and values are counted as they are after their projection.
-        latent = setting("qk_nope_head_dim") + setting("qk_rope_head_dim") + setting("v_head_dim")
-        of_layer = (heads * latent if setting("kv_lora_rank") else 2 * key_heads * head_width) * dtype.itemsize
-        state = setting("linear_num_value_heads") * setting("linear_key_head_dim") * setting("linear_value_head_dim")
-        state += 2 * width * setting("mamba_d_state", "ssm_state_size", "state_size")
-        holds_scores = attention_implementation(config).startswith("eager")
-        return cls(
-            token=layers * of_layer,
-            prefill=(8 * width + 3 * inner_width) * dtype.itemsize,
-            pair=0 if shares_prompts else heads * 3 * FP32 if holds_scores else 1 + dtype.itemsize,
-            row=config.vocab_size * (dtype.itemsize + 6 * FP32) + layers * state * FP32,
-            # The stock cache copies a layer as rows leave, and may repeat it for every head.
-            step_work=heads * 3 * FP32 + (0 if shares_prompts else of_layer * (1 + heads // key_heads)),
-            shares_prompts=shares_prompts,
-        )
-
-    def of_batch(self, prompts: int, longest: int, rows: int, steps: int) -> int:
-        """Its `rows` continue `prompts` of up to `longest` tokens, by so many `steps`."""
-        cached = (prompts if self.shares_prompts else rows) * longest + rows * steps
-        prefill = prompts * longest * (self.prefill + longest * self.pair)
-        return cached * self.token + max(prefill, rows * (longest + steps) * self.step_work) + rows * self.row
+    decoder = decoder_for(model)
+    longest = longest_prompt + max_new_tokens
+    # Latent attention's keys and values are counted as they are after their projection.
+    latent = setting("qk_nope_head_dim") + setting("qk_rope_head_dim") + setting("v_head_dim")
+    of_layer = (heads * latent if setting("kv_lora_rank") else 2 * key_heads * head_width) * dtype.itemsize
+    # One layer is copied as rows leave. transformers' attention may also repeat it for every head.
+    copies = 1 if decoder is SharedPrefix else 1 + heads // key_heads
+    token = (layers + copies) * of_layer + heads * 3 * FP32
+    # A row has its logits, what a draw makes of them, and the states of linear attention or Mamba.
+    state = setting("linear_num_value_heads") * setting("linear_key_head_dim") * setting("linear_value_head_dim")
+    state += 2 * width * setting("mamba_d_state", "ssm_state_size", "state_size")
+    row = config.vocab_size * (dtype.itemsize + 6 * FP32) + (layers + 1) * state * FP32
+    # Without a cache, or once the rotary frequencies change, each completion is read as a prompt of its own.
+    rereads = decoder is Uncached or same_rope_until(model, 1) < longest
+    prefill = (8 * width + 3 * inner_width) * dtype.itemsize
+    if rereads or decoder is not SharedPrefix:
+        is_eager = attention_implementation(config).startswith("eager")
+        prefill += (longest if rereads else longest_prompt) * (heads * 3 * FP32 if is_eager else 1 + dtype.itemsize)
+    group = longest_prompt * (1 if decoder is SharedPrefix else generations) + generations * max_new_tokens
+    return GenerationSizes(
+        component,
+        fixed=2 * longest_prompt * prefill,  # A batch may begin and end inside a group.
+        per_token=token + math.ceil(row / max_new_tokens + prefill * (1 if rereads else longest_prompt / group)),
+        least_tokens=longest,
+        tokens=prompts * group,
+    )
 
 
 def _traced(

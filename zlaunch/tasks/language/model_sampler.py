@@ -11,8 +11,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from zlaunch.errors import ZlaunchError
+from zlaunch.spec.schema import Auto
 from zlaunch.tasks.language.decoders import Decoder, SharedPrefix, Uncached, decoder_for, takes_unequal_prompts
-from zlaunch.tasks.language.memory import DecodingBytes
 from zlaunch.tasks.language.prefix_cache import filling_gaps
 from zlaunch.tasks.language.rope import same_rope_until
 from zlaunch.tasks.language.sampler import Completion, Group, Sampling
@@ -22,7 +22,7 @@ from zlaunch.tasks.rollouts import RolloutRunner
 from zlaunch.tensors.reader import TensorStream
 from zlaunch.tensors.upload import upload
 
-MOST_BYTES = 4 << 30  # that a rank's batch holds, unless one completion alone needs more
+CACHE_TOKENS = 16384  # where no plan has settled `train.cache_tokens`
 TOKENS_PER_SYNC = 8  # The host waits for a GPU only so often, to see which rows have ended.
 
 
@@ -65,11 +65,11 @@ class ModelSampler:
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         runner: RolloutRunner,
-        most_bytes: int = MOST_BYTES,
+        cache_tokens: Auto | int = "auto",
     ) -> None:
         self._model = model
         self._runner = runner
-        self._most_bytes = most_bytes
+        self._cache_tokens = CACHE_TOKENS if cache_tokens == "auto" else cache_tokens
         self._known = frozenset(tokenizer.get_vocab().values())
         self._padding: int = tokenizer.eos_token_id
         self._decoder = decoder_for(model)
@@ -118,13 +118,13 @@ class ModelSampler:
         ordered = sorted(rows, key=lambda row: (kind(row), row.length), reverse=True)
         for (until, _), alike in [(key, list(alike)) for key, alike in itertools.groupby(ordered, kind)]:
             decoder = self._decoder if until else Uncached
-            sizes = DecodingBytes.of(self._model, self._model.dtype, shares_prompts=decoder is SharedPrefix)
-            steps = max(map(self._room, alike)) - 1
+            new = max(row.limit - len(row.tokens) for row in alike)
             batch: list[_Row] = []
             prompts: set[tuple[int, ...]] = set()
             for row in alike:
                 prompts.add(prompt := (*row.prompt, *row.tokens))
-                if batch and sizes.of_batch(len(prompts), batch[0].length, len(batch) + 1, steps) > self._most_bytes:
+                held = len(prompts) if decoder is SharedPrefix else len(batch) + 1
+                if batch and held * batch[0].length + (len(batch) + 1) * new > self._cache_tokens:
                     yield decoder, batch
                     batch = []
                     prompts = {prompt}
@@ -148,7 +148,6 @@ class ModelSampler:
         unread: list[torch.Tensor] = []
         for drawn in itertools.count(1):
             unread.append(choice(logits, [row.stream for row in rows]))
-            del logits
             tokens = unread[-1].clamp(min=0)
             if device.type == "cpu" or len(unread) == TOKENS_PER_SYNC or drawn == min(rooms):
                 for row, new in zip(rows, torch.stack(unread, 1).tolist(), strict=True):
@@ -163,30 +162,6 @@ class ModelSampler:
                     rooms = [rooms[at] for at in kept]
                     tokens = tokens[upload(torch.tensor(kept), device)]
             logits = decoder.step(tokens)
-
-
-def rollout_bytes(
-    model: PreTrainedModel,
-    dtype: torch.dtype,
-    longest_prompt: int,
-    max_new_tokens: int,
-    prompts: int,
-    generations: int,
-    ranks: int,
-    most_bytes: int = MOST_BYTES,
-) -> int:
-    """The most that a `ModelSampler` holds on a rank, for a step of so many prompts."""
-    decoder = decoder_for(model)
-    sizes = DecodingBytes.of(model, dtype, shares_prompts=decoder is SharedPrefix)
-    rows = -(-prompts * generations // ranks)
-    longest = min(longest_prompt + max_new_tokens, position_limit(model.config))
-    if decoder is Uncached or same_rope_until(model, 1) < longest:  # Each row may become a prompt of its own.
-        batch = partial(sizes.of_batch, longest=longest, steps=0 if decoder is Uncached else max_new_tokens)
-        return min(batch(rows, rows=rows), max(most_bytes, batch(1, rows=1)))
-    batch = partial(sizes.of_batch, longest=longest_prompt, steps=min(max_new_tokens, longest))
-    # A share may begin and end inside a group.
-    own = prompts // ranks if prompts % ranks == 0 else min(prompts, rows, (rows - 2) // generations + 2)
-    return min(batch(own, rows=rows), max(most_bytes, batch(1, rows=1)))
 
 
 def _shares(groups: Sequence[Group], ranks: int) -> list[list[tuple[int, int]]]:
