@@ -1,7 +1,7 @@
 """A faster forward and backward pass for plain LoRA layers. It changes only the rounding."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from peft.tuners.lora import Linear
@@ -14,9 +14,22 @@ from zlaunch.compat.kernels import has_hooks
 def fuse_loras(model: nn.Module) -> None:
     """Replaces peft's forward in each linear layer that has one plain LoRA. Others, such as DoRA's, keep it."""
     for layer in adapter_layers(model).values():
-        is_plain = type(layer) is Linear and list(layer.lora_A) == [ADAPTER] and not layer.lora_variant
-        if is_plain and not layer.lora_bias[ADAPTER]:
+        if _is_plain(layer):
             layer.forward = partial(_forward, layer)
+
+
+def plain_lora(layer: Any) -> tuple[nn.Linear, nn.Linear, nn.Linear, float] | None:
+    """The base, down and up layers and the scaling, if in eval mode this layer is nothing but their three products."""
+    if not _is_plain(layer) or layer.disable_adapters or layer.merged_adapters:
+        return None
+    parts = layer.base_layer, layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
+    is_plain = all(map(is_bare, parts)) and len({part.weight.dtype for part in parts}) == 1
+    return (*parts, layer.scaling[ADAPTER]) if is_plain else None
+
+
+def _is_plain(layer: Any) -> bool:
+    has_one = type(layer) is Linear and list(layer.lora_A) == [ADAPTER]
+    return has_one and not layer.lora_variant and not layer.lora_bias[ADAPTER]
 
 
 def _forward(layer: Linear, inputs: torch.Tensor, *more: Any, **options: Any) -> torch.Tensor:
@@ -29,7 +42,7 @@ def _forward(layer: Linear, inputs: torch.Tensor, *more: Any, **options: Any) ->
     scaling = layer.scaling[ADAPTER]
     drops = dropout.training and type(dropout) is not nn.Identity
     # ZeRO-3 gathers a weight outside the blocks in a hook, and a quantized layer has a forward of its own.
-    if not (drops or torch.compiler.is_compiling()) and _is_bare(base) and _is_bare(down) and _is_bare(up):
+    if not (drops or torch.compiler.is_compiling()) and is_bare(base) and is_bare(down) and is_bare(up):
         weight, bias, down_weight = base.weight, base.bias, down.weight
         is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
         has_one_type = inputs.dtype == weight.dtype == down_weight.dtype
@@ -40,7 +53,7 @@ def _forward(layer: Linear, inputs: torch.Tensor, *more: Any, **options: Any) ->
     return (result + up(inner * scaling)).to(result.dtype)  # peft scales the far wider output.
 
 
-def _is_bare(layer: nn.Module) -> bool:
+def is_bare(layer: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether calling this layer does nothing but its matrix product."""
     return type(layer) is nn.Linear and "forward" not in vars(layer) and not has_hooks(layer)
 

@@ -1,5 +1,7 @@
 """torch's private names that the fused kernels and `train.compile` need."""
 
+from collections.abc import Callable
+
 import torch
 import torch._dynamo
 import torch._functorch.config
@@ -8,6 +10,7 @@ import torch.fx.experimental._config
 from zlaunch.compat import patch
 
 BIAS_MULTIPLE = 16  # On a GPU, the rows of attention's bias must begin at multiples of this.
+_TYPICAL_ROWS = 32
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -30,6 +33,13 @@ def attention_with_logsumexp(
         query, key, value, bias, True, scale=scale
     )
     return attended, logsumexp[:, :, : query.shape[2]]  # The kernel pads it.
+
+
+def packed_linear(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A linear layer on a CPU, with a copy of its weight in the layout of oneDNN's kernels."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
 
 def configure_compiler(most_graphs: int) -> None:

@@ -95,6 +95,7 @@ PRIVATE_NAMES = {
     ),
     "torch:UntypedStorage": "_cdata",
     "torch:ops.aten": "_grouped_mm _unsafe_view",
+    "torch:ops.mkldnn": "_linear_pointwise _reorder_linear_weight",
     "torch:ops.aten.add.Tensor": "_schema",
     "torch._dynamo:config": "recompile_limit",
     "torch._functorch:config": "recompute_views",

@@ -12,9 +12,11 @@ from zlaunch.compat.huggingface import attention_implementation, set_attention_i
 from zlaunch.models.component import Component, trains
 from zlaunch.models.tiling import TiledLayer, tiled_layers
 from zlaunch.models.trace import trace_memory
+from zlaunch.spec import Spec
 from zlaunch.tasks.base import CPU, FP32, Activations, GenerationSizes
 from zlaunch.tasks.language.decoders import SharedPrefix, Uncached, decoder_for
 from zlaunch.tasks.language.kernels import AttentionKernels
+from zlaunch.tasks.language.lean_layers import packed_bytes
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.padded_rows import has_no_square_masks
 from zlaunch.tasks.language.rope import same_rope_until
@@ -103,7 +105,7 @@ def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[lis
 def generation_sizes(
     model: PreTrainedModel,
     component: str,
-    dtype: torch.dtype,
+    spec: Spec,
     longest_prompt: int,
     max_new_tokens: int,
     prompts: int,
@@ -116,6 +118,7 @@ def generation_sizes(
     def setting(*names: str) -> int:
         return next((value for name in names if isinstance(value := vars(config).get(name), int)), 0)
 
+    dtype = PRECISIONS[spec.train.precision]
     decoder = decoder_for(model)
     longest = longest_prompt + max_new_tokens
     # Latent attention's keys and values are counted as they are after their projection.
@@ -137,7 +140,8 @@ def generation_sizes(
     group = longest_prompt * (1 if decoder is SharedPrefix else generations) + generations * max_new_tokens
     return GenerationSizes(
         component,
-        fixed=2 * longest_prompt * prefill,  # A batch may begin and end inside a group.
+        # A batch may begin and end inside a group.
+        fixed=2 * longest_prompt * prefill + packed_bytes(model, dtype, torch.device(spec.launch.device)),
         per_token=token + math.ceil(row / max_new_tokens + prefill * (1 if rereads else longest_prompt / group)),
         least_tokens=longest,
         tokens=prompts * group,

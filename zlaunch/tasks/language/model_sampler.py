@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from zlaunch.errors import ZlaunchError
 from zlaunch.spec.schema import Auto
 from zlaunch.tasks.language.decoders import Decoder, SharedPrefix, Uncached, decoder_for, takes_unequal_prompts
+from zlaunch.tasks.language.lean_layers import lean_layers, packed_bytes
 from zlaunch.tasks.language.prefix_cache import filling_gaps
 from zlaunch.tasks.language.rope import same_rope_until
 from zlaunch.tasks.language.sampler import Completion, Group, Sampling
@@ -73,6 +73,7 @@ class ModelSampler:
         self._known = frozenset(tokenizer.get_vocab().values())
         self._padding: int = tokenizer.eos_token_id
         self._decoder = decoder_for(model)
+        self._packs = packed_bytes(model, model.dtype, runner.device) > 0
 
     def sample(self, groups: Sequence[Group], sampling: Sampling, weights: TensorStream) -> list[list[Completion]]:
         runner = self._runner
@@ -93,18 +94,19 @@ class ModelSampler:
 
     def _complete(self, rows: list[_Row], sampling: Sampling, is_whole: bool) -> None:
         """Where the weights are not whole, each call of the model is one that all ranks make."""
+        model = self._model
         runner = self._runner
         choice = TokenChoice(sampling, self._known, runner.device)
 
         def announce(*_call: object) -> None:
             runner.agree(1)
 
-        with nullcontext() if is_whole else self._model.register_forward_pre_hook(announce, prepend=True):
+        with lean_layers(model, self._packs) if is_whole else model.register_forward_pre_hook(announce, prepend=True):
             while rows := [row for row in rows if not row.is_done]:
                 for decoder, batch in self._batches(rows):
                     self._decode(decoder, batch, choice, frozenset(sampling.stop_tokens))
         while not is_whole and runner.agree(0):
-            Uncached(self._model, self._padding, runner.device).start([[self._padding] * 2], [0], 0)
+            Uncached(model, self._padding, runner.device).start([[self._padding] * 2], [0], 0)
 
     def _batches(self, rows: list[_Row]) -> Iterator[tuple[type[Decoder], list[_Row]]]:
         """Rows that can share a call, as many as fit. The longest come first, as they need the most memory."""
