@@ -30,7 +30,8 @@ from zlaunch.tasks.language.divergence import MEASURES, Divergence
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
 from zlaunch.tasks.language.kinds import CAUSAL
 from zlaunch.tasks.language.loss import Head, TokenLosses
-from zlaunch.tasks.language.model_sampler import ModelSampler, rollout_bytes
+from zlaunch.tasks.language.memory import generation_sizes
+from zlaunch.tasks.language.model_sampler import ModelSampler
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.sampler import Group, Sampler, Sampling
 from zlaunch.tasks.language.teacher import check_context, check_tokens, with_teacher
@@ -106,8 +107,8 @@ class Distill(LanguageTask):
         if not self.has_rollouts:
             return each
         new_tokens = self._distill.new_tokens
-        sizes = (self._longest_prompt, new_tokens, spec.train.batch_size, 1, spec.launch.ranks)
-        return replace(each, rollout=rollout_bytes(self.model, self.dtype, *sizes))
+        sizes = (self._longest_prompt, new_tokens, spec.train.batch_size, 1)
+        return replace(each, generation=generation_sizes(self.model, self.spec, *sizes))
 
     def data_preview(self, progress: Progress) -> DataPreview:
         preview = super().data_preview(progress)
@@ -233,7 +234,9 @@ class Distill(LanguageTask):
         sampling = Sampling(distill.new_tokens, stops, distill.sampling_temperature or distill.temperature)
         seed = self.spec.train.seed
         groups = [Group(prompt, 1, (seed, step, row)) for prompt, row in zip(prompts, rows.tolist(), strict=True)]
-        sampler = self._sampler = self._sampler or ModelSampler(self.model, self.tokenization.tokenizer, runner)
+        sampler = self._sampler = self._sampler or ModelSampler(
+            self.model, self.tokenization.tokenizer, runner, self.spec.train.cache_tokens
+        )
         pairs = []
         clipped = 0
         for prompt, (answer,) in zip(prompts, sampler.sample(groups, sampling, runner.trained_weights()), strict=True):

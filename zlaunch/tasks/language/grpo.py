@@ -23,7 +23,8 @@ from zlaunch.tasks.base import Activations, DataPreview, Inputs
 from zlaunch.tasks.language.advantages import advantages_of, has_signal, spread
 from zlaunch.tasks.language.base import LanguageTask
 from zlaunch.tasks.language.loss import cross_entropy
-from zlaunch.tasks.language.model_sampler import ModelSampler, rollout_bytes
+from zlaunch.tasks.language.memory import generation_sizes
+from zlaunch.tasks.language.model_sampler import ModelSampler
 from zlaunch.tasks.language.reference import Reference, disable_base_dropout
 from zlaunch.tasks.language.rewards import PromptGroup, Rewards, Scores
 from zlaunch.tasks.language.sampler import Completion, Group, Sampler, Sampling
@@ -90,9 +91,9 @@ class Grpo(LanguageTask):
         grpo = self._grpo
         longest = max(int(examples.sizes.max()) for examples in (self.examples, self.validation) if examples)
         prompts = min(self.spec.train.batch_size, max(len(self.examples), len(self.validation or ())))
-        sizes = longest - grpo.max_new_tokens, grpo.max_new_tokens, prompts, grpo.generations, self.spec.launch.ranks
-        peak = max(rollout_bytes(self.model, self.dtype, *sizes), self.rewards.pass_bytes())
-        return replace(super().activations, rollout=peak)
+        sizes = longest - grpo.max_new_tokens, grpo.max_new_tokens, prompts, grpo.generations
+        generation = generation_sizes(self.model, self.spec, *sizes)
+        return replace(super().activations, generation=generation, rollout=self.rewards.pass_bytes())
 
     def data_preview(self, progress: Progress) -> DataPreview:
         least, median, high, most = np.percentile(self._prompts.sizes, [0, 50, 95, 100], method="nearest").tolist()
@@ -208,7 +209,9 @@ class Grpo(LanguageTask):
             Group(prompt, grpo.generations, (self.spec.train.seed, step, row))
             for prompt, row in zip(prompts, rows, strict=True)
         ]
-        self._sampler = self._sampler or ModelSampler(self.model, self.tokenization.tokenizer, runner)
+        self._sampler = self._sampler or ModelSampler(
+            self.model, self.tokenization.tokenizer, runner, self.spec.train.cache_tokens
+        )
         return self._sampler.sample(groups, sampling, runner.trained_weights())
 
     def _groups(

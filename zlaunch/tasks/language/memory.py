@@ -15,6 +15,7 @@ from zlaunch.models.trace import trace_memory
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import CPU, FP32, Activations, GenerationSizes
 from zlaunch.tasks.language.decoders import SharedPrefix, Uncached, decoder_for
+from zlaunch.tasks.language.export import COMPONENT
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.lean_layers import packed_bytes
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
@@ -104,7 +105,6 @@ def sampling_bytes(model: PreTrainedModel, dtype: torch.dtype, prompts: list[lis
 
 def generation_sizes(
     model: PreTrainedModel,
-    component: str,
     spec: Spec,
     longest_prompt: int,
     max_new_tokens: int,
@@ -139,7 +139,7 @@ def generation_sizes(
         prefill += (longest if rereads else longest_prompt) * (heads * 3 * FP32 if is_eager else 1 + dtype.itemsize)
     group = longest_prompt * (1 if decoder is SharedPrefix else generations) + generations * max_new_tokens
     return GenerationSizes(
-        component,
+        COMPONENT,
         # A batch may begin and end inside a group.
         fixed=2 * longest_prompt * prefill + packed_bytes(model, dtype, torch.device(spec.launch.device)),
         per_token=token + math.ceil(row / max_new_tokens + prefill * (1 if rereads else longest_prompt / group)),
