@@ -10,22 +10,31 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
+from zlaunch.progress import Progress
 from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.model import text_inputs
-from zlaunch.tasks.language.packing import masks_from, packed_inputs, packing_obstacle
-from zlaunch.tasks.language.padded_rows import CHUNKABLE, padded_attention
+from zlaunch.tasks.language.packing import PACKABLE, masks_from, packed_inputs, packing_obstacle
+from zlaunch.tasks.language.padded_rows import padded_attention
 from zlaunch.tasks.language.prefix_cache import PrefixCache
 from zlaunch.tensors.upload import upload
 
 # tests/tasks/test_decoders.py compares each of these with the stock model's uncached logits.
-# The architectures that give the same logits through transformers' cache.
-_CACHED = """
-"""
-# Those that also do so for prompts that are padded on the left.
+# The architectures whose prompts can be padded on the left. Read the model's code too before you add one: nothing may
+# go by a token's place in the batch (as in llama4), and no padding may reach a state.
 _PADDED = """
+afmoe bamba biogpt bloom cohere2_moe cwm exaone_moe falcon falcon_h1 gemma3n_text gemma4 gpt_neo granite_swa
+granitemoe_swa granitemoehybrid idefics3 jamba jetmoe lfm2 lfm2_moe llava mistral3 mpt nemotron_h olmo_hybrid qwen2_5_vl
+qwen2_vl qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next qwen3_vl qwen3_vl_moe smolvlm solar_open xglm
 """
-PADDABLE = CHUNKABLE | frozenset(_PADDED.split())
-CACHEABLE = PADDABLE | frozenset(_CACHED.split())
+# The others that are right with transformers' cache. A batch of theirs has prompts of one length.
+_UNPADDED = """
+apertus1p5_text aria_text axk1 axk2 beam ctrl deepseek_v32 deepseek_v4 diffllama doge ergo falcon_mamba flint
+gemma4_unified_text glm_moe_dsa gpt_neox_japanese hrm_text hy_v3 hy_v4 hyperclovax inkling_text iquestcoder kolibri1
+laguna lara_mini lfm3 llama4_text mamba mamba2 mellum minicpm5_moe minimax_m3_vl_text modernbert-decoder param2moe
+qwen4_moe_text qwen4_text sarvam_mla sarvam_moe youtu
+"""
+PADDABLE = PACKABLE | frozenset(_PADDED.split())
+CACHEABLE = PADDABLE | frozenset(_UNPADDED.split())
 
 
 class Decoder(Protocol):
@@ -48,12 +57,23 @@ def decoder_for(model: PreTrainedModel) -> type[Decoder]:
     return StockCache if _is_among(model, CACHEABLE) else Uncached
 
 
+def note_slow_sampling(model: PreTrainedModel, progress: Progress) -> None:
+    decoder = decoder_for(model)
+    name = "This model's remote code" if model.is_custom_code() else model.config.model_type
+    if decoder is Uncached:
+        progress.note(f"{name} is not known to be right with a KV cache, so it samples without one, which is slow.")
+    elif not takes_unequal_prompts(model, decoder):
+        progress.note(f"{name} is not known to ignore padding, so only prompts of one length are sampled together.")
+
+
 def takes_unequal_prompts(model: PreTrainedModel, decoder: type[Decoder]) -> bool:
     return decoder is not StockCache or _is_among(model, PADDABLE)
 
 
 def _is_among(model: PreTrainedModel, architectures: frozenset[str]) -> bool:
-    names = {model.config.model_type, model.config.get_text_config().model_type}
+    """A multimodal model's language model must be listed too, unless it is the model's own kind."""
+    name = model.config.model_type
+    names = {name, model.config.get_text_config().model_type} - {f"{name}_text"}
     return names <= architectures and not model.is_custom_code()
 
 
@@ -115,7 +135,9 @@ class StockCache:
         self._model = model
         self._padding = padding
         self._device = device
-        self._takes = inspect.signature(model.forward).parameters
+        # The others need neither a mask nor positions, and some read them in a way of their own.
+        wanted = {"logits_to_keep", *(("attention_mask", "position_ids") if _is_among(model, PADDABLE) else ())}
+        self._takes = wanted.intersection(inspect.signature(model.forward).parameters)
 
     def start(self, prompts: list[list[int]], owners: list[int], steps: int) -> Tensor:
         lengths = [len(prompt) for prompt in prompts]
@@ -144,10 +166,10 @@ class StockCache:
 
     def _logits(self, tokens: Tensor) -> Tensor:
         end = self._length
-        optional = {"position_ids": self._positions[:, end - tokens.shape[1] : end], "logits_to_keep": 1}
+        positions = self._positions[:, end - tokens.shape[1] : end]
+        optional = {"attention_mask": self._mask[:, :end], "position_ids": positions, "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._takes}
-        inputs |= {"input_ids": tokens, "attention_mask": self._mask[:, :end]}
-        return self._model(**inputs, cache=self._cache, use_cache=True, return_dict=True).logits[:, -1]
+        return self._model(input_ids=tokens, **inputs, cache=self._cache, use_cache=True, return_dict=True).logits[:, -1]
 
 
 class _PreallocatedLayer(DynamicLayer):
