@@ -72,9 +72,13 @@ def spec_like_trls(folder, base, data, has_lora, **sections):
     )
 
 
+def near(values, tolerance):
+    return [None if value is None else pytest.approx(value, abs=tolerance, rel=tolerance) for value in values]
+
+
 def assert_equals_trl(job, trained, tolerance=1e-4):
     for ours, theirs in (MEASURES | {"grad_norm": "grad_norm"}).items():
-        assert job.column(ours) == pytest.approx(trained.column(theirs), abs=tolerance, rel=tolerance), ours
+        assert job.column(ours) == near(trained.column(theirs), tolerance), ours
     assert job.summary["eval_loss"] == pytest.approx(trained.trainer.evaluate()["eval_loss"], abs=tolerance)
 
 
@@ -92,10 +96,9 @@ def test_it_equals_trl_on_one_rank_and_on_three_with_a_resume(tmp_path, llama, b
     assert_equals_trl(one, trained)
     assert (three.summary["resumed_from"], three.column("examples")) == (3, [4, 4, 2] * 2)
     for name in (*MEASURES, "grad_norm"):
-        assert three.column(name) == pytest.approx(one.column(name), abs=1e-5, rel=1e-5), name
+        assert three.column(name) == near(one.column(name), 1e-5), name
     held_out = [f"eval_{name}" for name in MEASURES]
-    expected = pytest.approx([one.summary[name] for name in held_out], abs=1e-5, rel=1e-5)
-    assert [three.summary[name] for name in held_out] == expected
+    assert [three.summary[name] for name in held_out] == near([one.summary[name] for name in held_out], 1e-5)
     result = oracle.load(three.output / "model", has_lora and llama)
     torch.testing.assert_close(oracle.logits(result), oracle.logits(trained.model), atol=1e-4, rtol=0)
     with pytest.raises(UsageError, match=r"`train\.desirable_weight` was 1\.2"):
@@ -172,12 +175,7 @@ def test_a_prompt_takes_its_images_to_the_answer_of_another(tmp_path, architectu
         )
         return theirs.detach() - ours
 
-    optimizer = torch.optim.SGD(
-        [*model.model.language_model.parameters(), *model.lm_head.parameters()][
-            : -1 if architecture == "gemma3" else None
-        ],
-        lr=0.1,
-    )
+    optimizer = torch.optim.SGD(list({*model.model.language_model.parameters(), *model.lm_head.parameters()}), lr=0.1)
     for line in job.metrics:
         kl = max(0, sum(log_ratio(row, rows[n - 1]).item() for n, row in enumerate(rows)) / 4)
         loss = sum(1 - torch.sigmoid((0.1 if row["label"] else -0.1) * (log_ratio(row, row) - kl)) for row in rows) / 4

@@ -57,6 +57,7 @@ def _joined(asking: Row, answering: Row, max_length: int) -> Row:
         "tokens": tokens,
         "trained": ([False] * len(prompt) + answering["trained"][answer])[:max_length],
         "lengths": [len(tokens)],
+        "targets": 1,
         "texts": [text],
         "image_counts": [len(images)],
         "images": images,
