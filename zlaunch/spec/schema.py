@@ -393,9 +393,9 @@ class TrainSpec(Section):
     epsilon: Positive | None = None
     """What the optimizer adds to its denominator. Default: the optimizer's."""
     learning_rate: Positive | dict[str, Positive] | None = None
-    """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo` 1e-5 and 1e-6 (`orpo`: 5e-5 and 8e-6),
-    and for a `diffusion` LoRA 1e-4. Lion and Prodigy have [their own](optimizers.md). For `diffusion` and your own
-    code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
+    """The peak rate. The default is a LoRA's; it is 1e-5 in full, for `dpo`, `kto` and `grpo` 1e-5 and 1e-6 (`orpo`:
+    5e-5 and 8e-6), and for a `diffusion` LoRA 1e-4. Lion and Prodigy have [their own](optimizers.md). For `diffusion`
+    and your own code, also a map: `{unet: 1e-4, text_encoder: 1e-5}`. Default: 2e-4."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """`cosine`, `linear` or `constant`, as transformers defines them."""
     warmup_steps: Size = 0
@@ -463,9 +463,9 @@ class TrainSpec(Section):
     sft_prompts: bool = True
     """For `orpo`: that cross-entropy covers the prompts too, as TRL's does."""
     desirable_weight: Amount = 1.0
-    """The weight of the good answers' loss."""
+    """The weight of the [good answers'](preferences.md#kto) loss. Raise it where they are few."""
     undesirable_weight: Amount = 1.0
-    """The weight of the bad answers' loss."""
+    """The weight of the bad answers' loss. Raise it where they are few."""
     center_rewards: Amount = 0.0
     """The weight of a term that keeps the mean reward near 0. 0.01 is usual."""
     reference: Literal["base", "init"] | None = None
@@ -749,9 +749,10 @@ class ExportSpec(Section):
 
 class Spec(Section):
     task: Annotated[str, Field(pattern=rf"^({'|'.join(TASKS)}|{SCRIPT}|.+\.py:\w+)$")]
-    """`sft` fine-tunes a transformers language or [vision-language](language-models.md#images) model,
-    [`dpo`](language-models.md#preferences) trains one on preferences, and [`diffusion`](diffusion.md) a diffusers
-    pipeline. `my_task.py:MyTask` is [your own](own-code.md)."""
+    """`sft` fine-tunes a transformers language or [vision-language](language-models.md#images) model.
+    `dpo`, `kto` and `reward` train one on [preferences](preferences.md), [`distill`](distillation.md) on a teacher,
+    [`grpo`](grpo.md) on rewards, and [`classify`](language-models.md#classification) on labels.
+    [`diffusion`](diffusion.md) trains a diffusers pipeline. `my_task.py:MyTask` is [your own](own-code.md)."""
     model: ModelSpec = ModelSpec()
     """The model to start from. A string is short for its `path`."""
     data: DataSpec = DataSpec()

@@ -38,7 +38,7 @@ _loss_settings = attrgetter(
     "train.loss", "train.margin", "train.label_smoothing", "train.sft_weight", "train.sft_prompts",
     "train.snr_gamma", "train.noise_offset", "train.timestep_sampling", "train.logit_std", "train.loss_weighting",
     "train.timestep_shift", "train.guidance", "train.first_frame", "data.frames", "data.fps", "options",
-    "train.center_rewards",
+    "train.center_rewards", "train.desirable_weight", "train.undesirable_weight",
 )  # fmt: skip
 # A pipeline's digest of its data has neither the noise nor where captions are cut.
 _pipeline_loss_settings = attrgetter("train.seed", "data.max_length")
