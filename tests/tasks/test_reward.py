@@ -213,6 +213,9 @@ def test_a_model_with_a_nested_config_gets_its_padding_token(tmp_path):
 
     loaded = [heads.loaded(result) for result in job.summary["results"]]
     loaded.append((AutoModelForSequenceClassification.from_pretrained(rescued), AutoTokenizer.from_pretrained(rescued)))
+    rows, _ = sampled(job.output, file=tmp_path / "held.jsonl")
+    mean = sum(row["score_chosen"] + row["score_rejected"] for row in rows) / 10
+    assert mean == pytest.approx(job.summary["eval_mean_reward"], abs=1e-5)
     for model, tokenizer in loaded:
         scores = rewarding.scores(model, tokenizer, rewarding.conversations(HELD_OUT))
         assert scores.mean().item() == pytest.approx(job.summary["eval_mean_reward"], abs=1e-5)
@@ -222,8 +225,8 @@ def test_a_model_with_a_nested_config_gets_its_padding_token(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        "zero.stage=2 train.gradient_checkpointing=true train.tiled_mlp=true train.ema=0.5",
-        "zero.stage=1 train.micro_batch_size=1",
+        "zero.stage=2 zero.resident=auto train.gradient_checkpointing=true train.tiled_mlp=true train.ema=0.5",
+        "zero.stage=1 zero.resident=auto train.micro_batch_size=1",
         "zero.offload=all zero.offload_activations=true model.attention=eager",
     ],
 )

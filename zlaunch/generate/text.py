@@ -135,10 +135,10 @@ class TextGenerator:
         in_adapter = self._adapter.weights.layout if self._adapter else {}
         if missing := sorted(key for key in report["missing_keys"] if PEFT_PREFIX + key not in in_adapter):
             raise ZlaunchError(f"{self._base} has no weights for {some_of(missing, 3)}. See `zlaunch inspect`.")
-        if self._kind is REWARD:  # It pools by this, and trained with the tokenizer's.
-            model.config.get_text_config().pad_token_id = padding_token(
-                model.config, self._tokenizer, len(self._tokenizer)
-            )
+        text = model.config.get_text_config()
+        # It pools by this token. An adapter's base has its own, and the adapter trained with the tokenizer's.
+        if self._kind is REWARD and (self._adapter or getattr(text, "pad_token_id", None) is None):
+            text.pad_token_id = padding_token(model.config, self._tokenizer, len(self._tokenizer))
         if not self._kind.pools:
             stored = model.generation_config
             if (self._result.folder / "generation_config.json").exists():  # peft does not read it.

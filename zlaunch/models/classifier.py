@@ -13,6 +13,7 @@ from zlaunch.models.side_files import amend_config
 from zlaunch.tensors.reader import WeightLayout
 
 ONE_LABEL = "LABEL_0"  # what transformers calls the output of a reward model
+INNER_PADDING = "text_pad_token_id"  # its key in the `auto_mapping` of an adapter_config.json
 _HEAD_STD = 0.02
 _LAST_LAYER = re.compile(r"(base_model\.model\.)?(score|classifier|(classifier|classification_head)\.out_proj)\.weight")
 
@@ -39,10 +40,16 @@ class Classifier(Pretrained):
         return {key: value for key in keys if (value := getattr(self._config, key, None)) is not None}
 
     @property
-    def padding_lines(self) -> list[str]:
-        """The Python that gives `base` its padding token, where `from_pretrained` can't."""
+    def inner_padding(self) -> int | None:
+        """The padding token of a config that is inside the model's, which `from_pretrained` can't be given."""
         text = self._config.get_text_config()
-        return [] if text is self._config else [f"base.config.get_text_config().pad_token_id = {text.pad_token_id}"]
+        return None if text is self._config else getattr(text, "pad_token_id", None)
+
+    @property
+    def padding_lines(self) -> list[str]:
+        """The Python that gives it to `base`."""
+        token = self.inner_padding
+        return [] if token is None else [f"base.config.get_text_config().pad_token_id = {token}"]
 
     def amend_settings(self, folder: Path, precision: str) -> None:
         super().amend_settings(folder, precision)

@@ -33,7 +33,7 @@ from zlaunch.export.model import MergedModel
 from zlaunch.export.peft import PeftFormat, published_base
 from zlaunch.export.result import Format, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
-from zlaunch.models.classifier import Classifier
+from zlaunch.models.classifier import INNER_PADDING, Classifier
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
@@ -283,6 +283,8 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
     def adapted(model_class: type) -> _Adapted:
         changes = _config_changes(saved, base, model_class, saved_config)
         config = _changed_config(base, changes)
+        if isinstance(padding := _auto_mapping(saved.settings).get(INNER_PADDING), int):
+            config.get_text_config().pad_token_id = padding
         stored_as = Classifier if model_class.__name__.endswith("ForSequenceClassification") else Pretrained
         model = stored_as(folder, model_class, config, torch.float32, **base.options)
         stored = getattr(config.get_text_config(), "vocab_size", None)  # A ViT, for one, has no tokens.

@@ -29,7 +29,7 @@ from zlaunch.export.result import (
 )
 from zlaunch.export.serving import Prompting
 from zlaunch.files import write_json
-from zlaunch.models.classifier import Classifier
+from zlaunch.models.classifier import INNER_PADDING, Classifier
 from zlaunch.models.component import Component, trainable
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.models.side_files import save_stop_tokens
@@ -137,6 +137,8 @@ class LanguageExport(Exporter):
         named: dict[str, Any] = published_base(self._spec.model.path, revision)
         if labels:  # A config.json beside the adapter would make transformers look for a whole model there.
             named["auto_mapping"] = {"config": labels}
+        if isinstance(self._base, Classifier) and self._base.inner_padding is not None:
+            named["auto_mapping"][INNER_PADDING] = self._base.inner_padding
         trained_in = self._spec.train.precision
         return TrainedPeftAdapter(
             self._base, component, precision, trained_in, named, lines, overrides=overrides.values
