@@ -6,11 +6,11 @@ from pathlib import Path
 from types import ModuleType
 
 
-def import_file(path: Path, prefix: str) -> ModuleType:
+def import_file(path: Path, prefix: str = "") -> ModuleType:
     """Imports the file once, as the module `prefix` + its stem. It may import its neighbours, as a script could."""
     path = path.resolve()
     name = prefix + path.stem
-    while name in sys.modules and sys.modules[name].__file__ != str(path):  # Another folder has a file of that name.
+    while name in sys.modules and vars(sys.modules[name]).get("__file__") != str(path):  # The name is taken.
         name += "_"
     if name not in sys.modules:
         sys.path.insert(0, str(path.parent))

@@ -142,7 +142,7 @@ def _number(value: Any, at: int) -> float:
 
 def _module(place: str) -> ModuleType:
     if place.endswith(".py"):
-        return import_file(Path(place).expanduser(), "zlaunch_reward_")
+        return import_file(Path(place).expanduser())  # Under its own name, a process that it spawns can import it too.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # It comes last, so that a datasets/ here hides no library.
     return importlib.import_module(place)
