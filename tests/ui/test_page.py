@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import math
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib as mpl
 import numpy as np
@@ -21,6 +23,9 @@ from PIL import Image
 from tests.support import pages
 from zlaunch.errors import Stopped, UsageError, ZlaunchError
 from zlaunch.files import write_json
+from zlaunch.job.rewind import rewind
+from zlaunch.progress import Progress
+from zlaunch.run.completions import Scored, extremes, recorded_completions
 from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import RunRecords
@@ -288,3 +293,56 @@ def test_held_out_prompts_leave_out_the_lines_that_they_share(run):
 
     shown = [node.verbatim for node in reported(run).one(id="held-out").all("pre")]
     assert shown == ["...What is up?", "...What is down?"]
+
+
+def test_a_run_with_rewards_leads_with_them_and_shows_its_extremes(tmp_path):
+    run = laid_out(tmp_path / "run", task="grpo")
+    steps = np.arange(1, 10)
+    columns = {
+        "reward": steps / 10,
+        "rewards/Odd_1": steps % 2,
+        "no_signal": 1 / steps,
+        "completion_length": 20 - steps,
+    }
+    lines = [line(int(step), **{name: float(values[step - 1]) for name, values in columns.items()}) for step in steps]
+    lines[-1] |= {"eval_loss": -0.8, "eval_reward": 0.8, "eval_rewards/Odd_1": 1, "eval_no_signal": 0.5}
+    add(run, lines)
+    totals = [2, math.nan, -1, 5, 0, 1]
+    scored = [
+        Scored(f"rows:{total}", HOSTILE, f"{HOSTILE}\udc80", total, {HOSTILE: 7}, {"x": HOSTILE}) for total in totals
+    ]
+    for step in range(1, 10):
+        RunRecords(run, 0).completions(step, 9, extremes(scored))
+    with run.completions.open("a") as file:
+        file.write('{"step": 10, "compl')
+    page = reported(run, eval_loss_before=-0.1, eval_reward_before=0.1)
+
+    assert pages.charts(page)[:5] == [*columns, "loss"]
+    assert page.one(data_chart="rewards/Odd_1").one("h3").text == "Reward: Odd_1"
+    assert page.one(data_chart="no_signal").one("h3").text == "Groups with no signal, %"
+    assert pages.plotted(page, "no_signal")[1] == pytest.approx(100 / steps, rel=3e-3)
+    assert np.allclose(pages.plotted(page, "reward", "line c1"), [[0, 9], [0.1, 0.8]], atol=0.01)
+    assert page.one(id="figures").text.startswith("Reward0.9 at step 9 Validation reward0.8 from 0.1 Time")
+    latest, *earlier = page.one(id="completions").all("details")
+    assert [one.attributes["data-step"] for one in (latest, *earlier)] == ["9", "7", "5", "3", "1"]
+    assert [one.text for one in latest.all("h3")] == [f"Reward {total} rows:{total}" for total in (5, 2, -1, 0)]
+    assert [one.text for one in latest.all(class_="answer")] == [rf"{AS_SHOWN}\udc80"] * 4
+    assert not page.all("script")
+
+
+def test_the_record_of_completions_is_bounded_and_rewinds(run):
+    scored = [Scored("rows:1", "?" * 10**5, f"{'a' * 10**5}the end", total, {}, {}) for total in range(8)]
+    for step in range(1, 1001):
+        RunRecords(run, 0).completions(step, 1000, extremes(scored))
+    recorded = recorded_completions(run.completions)
+    assert list(recorded) == [1, *range(10, 1001, 10)]
+    assert recorded[10][0].completion.endswith("the end")
+    assert run.completions.stat().st_size < 2_500_000
+    rewind(run, SimpleNamespace(step=25), Progress(), is_restart=False)
+    assert list(recorded_completions(run.completions)) == [1, 10, 20]
+
+
+def test_a_speed_goes_by_the_name_of_its_unit(run):
+    add(run, [{"step": 1, "loss": 1, "seconds": 2, "images": 4}])
+    write_json(run.job, {"unit_name": "clips"})
+    assert reported(run).one(data_chart="images_per_second").one("h3").text == "Clips per second"

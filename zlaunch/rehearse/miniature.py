@@ -31,12 +31,13 @@ from zlaunch.rehearse.language import save_language_model
 from zlaunch.spec import Spec
 from zlaunch.spec.entries import way_of_reading
 from zlaunch.spec.rewards import reward_entries
-from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec, PriorSpec
+from zlaunch.spec.schema import CheckpointSpec, DatasetSpec, DataSpec, LaunchSpec, LoraSpec, PriorSpec, RewardSpec
 from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.language.base import LanguageTask, row_format_of
 from zlaunch.tasks.language.data import open_data
 from zlaunch.tasks.language.distill import Distill
 from zlaunch.tasks.language.frozen import FrozenFiles
+from zlaunch.tasks.language.grpo import Grpo
 
 CONTROL_COLUMN = "control"
 RANKS = 2
@@ -103,10 +104,23 @@ def _of_a_language_model(spec: Spec, task: Task, inputs: Inputs, scratch: Scratc
             "max_new_tokens": min(grpo.max_new_tokens, MOST_NEW_TOKENS),
         }
         # The entries keep the options that the real max_new_tokens gave them.
-        small = small.but(grpo=grpo.but(rewards=reward_entries(grpo), **few))
+        assert isinstance(task, Grpo)
+        rewards = [_with_small_model(entry, task, scratch) for entry in reward_entries(grpo)]
+        small = small.but(grpo=grpo.but(rewards=rewards, **few))
     if isinstance(task, Distill):
         small = _with_small_teacher(small, task.teacher.files, scratch.model.with_name("teacher"))
     return Miniature(small, model.num_parameters(), len(rows), has_images=prepared["images"], is_shortened=shortens)
+
+
+def _with_small_model(entry: RewardSpec, task: Grpo, scratch: Scratch) -> RewardSpec:
+    if not (model := task.rewards.models.get(str(entry.name))):
+        return entry
+    files = model.files
+    folder = scratch.model.with_name(f"reward-{task.rewards.names.index(str(entry.name))}")
+    save_language_model(files.spec, files.tokenization, folder, has_images=False)
+    if files.source.adapter:  # It may bring a chat template that its base lacks.
+        files.tokenization.tokenizer.save_pretrained(folder)
+    return entry.but(model=str(folder), revision=None)
 
 
 def _with_small_teacher(spec: Spec, teacher: FrozenFiles, folder: Path) -> Spec:

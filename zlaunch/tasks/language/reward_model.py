@@ -11,6 +11,7 @@ import torch
 
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Runner
+from zlaunch.cache import digest_of
 from zlaunch.data.text.rows import BadRow
 from zlaunch.data.text.scored import ScoreEncoder
 from zlaunch.errors import UsageError
@@ -73,6 +74,10 @@ class RewardModel(FrozenModel):
         # An encoder-decoder needs as many EOS tokens in each row of a pass.
         is_odd = config.model_type in SEES_PADDING or config.is_encoder_decoder
         self._most_rows = 1 if is_odd or config.get_text_config().pad_token_id is None else MOST_ROWS
+
+    def identity(self) -> str:
+        """Its template decides its scores too."""
+        return digest_of([super().identity(), self._tokenizer.chat_template])
 
     def tokens(self, prompt: Any, completion: str) -> list[int]:
         """All the tokens that it is to score, however many. It raises BadRow if its template refuses them."""

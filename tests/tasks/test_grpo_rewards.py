@@ -1,0 +1,254 @@
+"""GRPO's rewards in real jobs: a failure on one rank, resuming, and reward models against the stock loader."""
+
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from tests.support import grpo, heads, jobs, launchers, pages, rewarding, tasks, tiny
+from tests.support.sweeps import sweep
+from zlaunch.errors import UsageError
+from zlaunch.evaluate.loading import load
+from zlaunch.generate.runner import LocalRunner
+from zlaunch.progress import Progress
+from zlaunch.tasks.language.rewards import PromptGroup
+
+MINE = """
+import json, random
+from pathlib import Path
+import limits
+
+def drawn(completions, number, trainer_state, log_metric, log_extra, **_):
+    while number[0] == 5 and trainer_state.global_step == limits.HANGS_AFTER:
+        pass
+    log_metric("number", number[0])
+    log_extra("place", range(len(completions)))
+    return [random.random() for _ in completions]
+
+def texts(prompts, completions, trainer_state, **_):
+    with Path(__file__).with_name(f"texts-{trainer_state.global_step}.jsonl").open("a") as file:
+        file.write("".join(json.dumps(prompt + one) + "\\n" for prompt, one in zip(prompts, completions)))
+    return [None] * len(prompts)
+"""
+OTHER_TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}<|end|>{% endfor %}"
+ODD = ["", " a\n", "<think>b</think>\n\nc", "<think>cut", '{"role": "user"}', "</s><|end|>"]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return grpo.save_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    return save_judge(tmp_path_factory.mktemp("judge"))
+
+
+def save_judge(folder, template=OTHER_TEMPLATE, labels=1, **settings):
+    torch.manual_seed(5)
+    config = tiny.config(num_labels=labels, hidden_size=64, intermediate_size=64, **settings)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tiny.tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def spec_with(folder, base, rewards, ranks=2, hangs_after=None, settings=None, **sections):
+    rewards = [f"{folder}/{one}" if isinstance(one, str) and ".py" in one else one for one in rewards]
+    spec = grpo.write_spec(folder, base, ranks, grpo={"rewards": rewards} | (settings or {}), **sections)
+    (folder / "mine.py").write_text(MINE)
+    (folder / "limits.py").write_text(f"HANGS_AFTER = {hangs_after}")
+    return spec
+
+
+def stock(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return AutoModelForSequenceClassification.from_pretrained(folder, pad_token_id=tokenizer.pad_token_id), tokenizer
+
+
+def scored_alone(spec, prompt, completions, *overrides):
+    """The first reward's scores, in one process."""
+    task, notes = tasks.checked_task(spec, *overrides)
+    load(task, {}, torch.device("cpu"), Progress())
+    group = PromptGroup(0, "here", prompt, {}, completions, [[0]] * len(completions))
+    scores = task.rewards.score([group], 1, LocalRunner(torch.device("cpu")))
+    return scores.values[:, 0].tolist(), scores.measures, notes
+
+
+def test_a_hang_on_one_rank_is_named_and_the_mended_run_equals_an_unbroken_one(tmp_path, base):
+    rewards = ["mine.py:drawn", "length"]
+    spec = spec_with(tmp_path / "a", base, rewards, ranks=3, hangs_after=3)
+    error = str(jobs.failure(spec, "grpo.reward_timeout=1"))
+    assert f"prompts.jsonl:6, in step 4: the reward {tmp_path}/a/mine.py:drawn did not return within 1 s" in error
+    assert "Step 3 of 4 is saved" in error
+
+    (tmp_path / "a/limits.py").write_text("HANGS_AFTER = None")
+    job = jobs.forked(spec, "launch.processes=2")
+    unbroken = jobs.forked(spec_with(tmp_path / "b", base, rewards, ranks=1))
+    assert [(change["after_step"], change["key"]) for change in job.summary["changes"]] == [(3, "grpo.rewards")]
+    for name in ("rewards/drawn", "rewards/length", "grad_norm"):
+        assert job.column(name) == pytest.approx(unbroken.column(name), abs=1e-5)
+    assert job.column("logged/number") == [1, 4, 1, 4]
+    assert f"step 4/4  reward {job.column('reward')[-1]:.4f}  length " in job.out
+
+    ours, theirs = ((one.output / "completions.jsonl").read_text() for one in (job, unbroken))
+    assert ours.replace(f"{tmp_path}/a", "") == theirs.replace(f"{tmp_path}/b", "")
+    for line, mean in zip(map(json.loads, ours.splitlines()), job.column("reward"), strict=True):
+        best, *_, worst = line["completions"]
+        assert best["reward"] == pytest.approx(sum(best["rewards"].values()))
+        assert best["reward"] > mean > worst["reward"]
+        assert best["extras"]["place"] in "0123"
+
+    (tmp_path / "a/mine.py").rename(tmp_path / "a/moved.py")
+    moved = f"grpo.rewards=['{tmp_path}/a/moved.py:drawn', length]"
+    assert jobs.prepared(spec, moved)[1] is None  # It is finished, and nothing has changed.
+    (tmp_path / "a/limits.py").write_text("HANGS_AFTER = 1000")
+    with pytest.raises(UsageError, match=r"(?s)`grpo\.rewards`.*--accept-changes"):
+        jobs.prepared(spec, moved, "train.steps=5")
+
+
+@pytest.mark.parametrize("fault", [sweep("raise OSError('no judge')")])
+def test_a_reward_that_fails_in_the_last_validation_can_be_mended(tmp_path, base, fault):
+    spec = spec_with(tmp_path, base, ["late.py:late"], train={"steps": 1}, data_keys={"eval": 2})
+    code = "from pathlib import Path\ndef late(completions, trainer_state, number):\n {}\n return range(4)"
+    (tmp_path / "late.py").write_text(code.format(f"if list(Path('{tmp_path}').glob('run/checkpoints/*1')): {fault}"))
+    failed = launchers.command(spec)
+    assert failed.status == 1
+    assert all(words in failed.err for words in ("in validation: the reward", "line 3, in late", "no judge"))
+    (tmp_path / "late.py").write_text(code.format("pass"))
+    job = launchers.command(spec)
+    assert (job.status, job.summary["eval_reward"]) == (0, 1.5), job.err
+    assert len(pages.read(job.output).one(id="completions").all("article")) == 4
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        ("needs.py:score", "needs a column gold, and beside its prompts the data has only kind, number"),
+        ("final_answer", "needs a column answer or final_answer"),
+    ],
+)
+def test_a_missing_column_is_refused_before_any_rank_starts(tmp_path, base, reward, message):
+    spec = spec_with(tmp_path, base, [reward])
+    (tmp_path / "needs.py").write_text("def score(completions, number, gold, other=1, **_): ...")
+    with pytest.raises(UsageError, match=message):
+        jobs.prepared(spec)
+
+
+def assert_scores_as_the_stock_model(folder, job, model, tokenizer, tolerance=1e-5):
+    for done, ours in enumerate(job.column("rewards/judge")):
+        chats = jobs.json_lines(folder / f"texts-{done}.jsonl")
+        assert ours == pytest.approx(rewarding.scores(model, tokenizer, chats).mean().item(), abs=tolerance)
+    assert min(job.column("grad_norm")) > 0.001
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "quantize"),
+    [
+        (3, "", None),
+        sweep(1, "zero.stage=2 zero.resident=auto zero.deepspeed=null", None),
+        sweep(2, "lora.rank=2 grpo.beta=0.1 train.gradient_checkpointing=true zero.resident=true", "int8"),
+    ],
+)
+def test_a_partitioned_reward_model_scores_as_the_stock_one(tmp_path, base, judge, ranks, overrides, quantize):
+    rewards = [{"model": str(judge), "name": "judge", "quantize": quantize}, "mine.py:texts"]
+    # Its 18 completions make two passes, so one of three ranks has none of its own.
+    spec = spec_with(tmp_path, base, rewards, ranks, settings={"generations": 6}, train={"steps": 2})
+    job = jobs.forked(spec, *overrides.split())
+    assert_scores_as_the_stock_model(tmp_path, job, *stock(judge), 0.02 if quantize else 1e-5)
+    assert ("in int8" in job.out) == bool(quantize)
+
+
+@pytest.mark.gpu
+def test_a_reward_model_on_every_gpu(tmp_path, base, judge):
+    spec = spec_with(
+        tmp_path, base, [{"model": str(judge), "name": "judge"}, "mine.py:texts"], "auto", train={"steps": 2}
+    )
+    job = jobs.forked(spec, "launch.device=cuda", "zero.deepspeed=null", "train.precision=fp32")
+    assert_scores_as_the_stock_model(tmp_path, job, *stock(judge), 1e-4)
+
+
+@torch.no_grad()
+def test_a_reward_model_reads_each_text_as_in_trl(tmp_path, base, judge):
+    model, tokenizer = stock(judge)
+    spec = spec_with(tmp_path, base, [{"model": str(judge)}], rows=[{"prompt": "Q"}])
+    chat = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
+    for given, turns in ((chat, chat), ("Q", chat[1:])):
+        theirs = rewarding.scores(model, tokenizer, [[*turns, {"role": "assistant", "content": one}] for one in ODD])
+        assert scored_alone(spec, given, ODD)[0] == pytest.approx(theirs.tolist(), abs=1e-5)
+    bare = tokenizer([f"Q{one}" for one in ODD], return_tensors="pt", padding=True, add_special_tokens=False)
+    ours = scored_alone(spec, "Q", ODD, "data.template=false")[0]
+    assert ours == pytest.approx(model(**bare).logits[:, 0].tolist(), abs=1e-5)
+
+
+@torch.no_grad()
+def test_an_encoder_gets_its_special_tokens_and_the_end_of_a_long_text(tmp_path, base):
+    folder = heads.save_base(tmp_path / "bert", "bert", max_position_embeddings=12)
+    rewarding.with_new_head(folder).save_pretrained(folder)
+    spec = spec_with(tmp_path / "job", base, [{"model": str(folder)}], rows=[{"prompt": "Q"}])
+    ours, measures, notes = scored_alone(spec, "Q", ["short", "a rather long one"])
+    model, tokenizer = stock(folder)
+    tokenizer.truncation_side = "left"
+    inputs = tokenizer(
+        ["Qshort", "Qa rather long one"], return_tensors="pt", padding=True, truncation=True, max_length=12
+    )
+    assert ours == pytest.approx(model(**inputs).logits[:, 0].tolist(), abs=1e-6)
+    assert measures["cut_texts/bert"] == (1, 2)
+    assert "reads at most 12 tokens" in notes
+
+
+@pytest.mark.parametrize(
+    ("lora", "as_chat"), [sweep({"rank": 2}, True), sweep({"rank": 2, "method": "dora"}, False), sweep(None, False)]
+)
+def test_a_result_of_the_reward_task_is_a_reward_model(tmp_path, base, lora, as_chat):
+    rows = rewarding.pairs(8, as_chat=as_chat)
+    training = rewarding.spec_of(tmp_path / "judge", base, rows, lora=lora, data_keys={"template": as_chat})
+    (tmp_path / "other.jinja").write_text(OTHER_TEMPLATE)
+    result = jobs.forked(training, f"model.chat_template={tmp_path}/other.jinja").output / "model"
+    tokenizer = AutoTokenizer.from_pretrained(result)
+    model = (
+        PeftModel.from_pretrained(rewarding.with_new_head(base, pad_token_id=tiny.EOS), result)
+        if lora
+        else stock(result)[0]
+    )
+    rewards = [{"model": str(result), "name": "judge"}, "mine.py:texts"]
+    spec = spec_with(tmp_path / "job", base, rewards, 3, train={"steps": 2})
+    assert_scores_as_the_stock_model(tmp_path / "job", jobs.forked(spec), model, tokenizer)
+
+    bare = spec_with(tmp_path / "bare", base, rewards[:1], rows=[{"prompt": "Q"}], data_keys={"template": False})
+    as_trained = model(**tokenizer("Qa</s>", return_tensors="pt")).logits[0].tolist()
+    assert scored_alone(bare, "Q", ["a"])[0] == pytest.approx(as_trained, abs=1e-5)
+    assert scored_alone(bare, "Q", ["a"], "train.seed=1", f"grpo.rewards=[{{model: {result}, quantize: int8}}]")[
+        0
+    ] == pytest.approx(as_trained, abs=0.05)
+    rehearsal = launchers.zlaunch("rehearse", spec)
+    assert "The rehearsal passed" in rehearsal.stdout, rehearsal.stderr
+
+
+def test_what_is_no_reward_model_is_refused(tmp_path, base):
+    headless = tiny.save_model(tmp_path / "headless", num_labels=1)
+    faults = {
+        base: "has no trained head that scores",
+        headless: "has no score.weight",
+        save_judge(tmp_path / "two", labels=2): "has a head of 2 outputs",
+        save_judge(tmp_path / "plain", template=None): "prompts.jsonl:1: it has no chat template",
+    }
+    for number, (folder, message) in enumerate(faults.items()):
+        with pytest.raises(UsageError, match=message) as refusal:
+            jobs.prepared(spec_with(tmp_path / str(number), base, ["length", {"model": str(folder)}]))
+        assert refusal.value.key == "grpo.rewards.1.model"
+
+
+def test_a_reward_model_is_in_the_plan_and_the_identity(tmp_path, base):
+    folder = save_judge(tmp_path / "judge")
+    spec = spec_with(tmp_path / "job", base, [{"model": str(folder)}])
+    task, _ = tasks.checked_task(spec)
+    plan = jobs.prepared(spec)[1]
+    assert plan.sizes.parameters - plan.sizes.trainable == stock(folder)[0].num_parameters()
+    assert task.activations.rollout > 0
+    before = task.identity()["grpo.rewards"]
+    tiny.tokenizer().save_pretrained(folder)
+    with_other_template = tasks.checked_task(spec)[0].identity()["grpo.rewards"]
+    save_judge(folder, initializer_range=0.2)
+    assert len({before, with_other_template, tasks.checked_task(spec)[0].identity()["grpo.rewards"]}) == 3
