@@ -62,7 +62,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, 2 images or 2 prompts for each rank")
     parser.add_argument("--new-tokens", type=int, default=128, help="the most in a completion of GRPO")
     parser.add_argument(
-        "--peer-rows", type=int, choices=[1, 2, 4, 8, 16], default=2, help="at once, for TRL under ZeRO-3"
+        "--peer-rows", type=int, choices=[1, 2, 4], default=2, help="at once, for TRL under ZeRO-3"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--checkpointing", action="store_true")

@@ -113,7 +113,7 @@ class Planner:
 
     def _replan(self, results: tuple[Change, ...], speed: tuple[Change, ...]) -> Plan | None:
         def plan_of(settled: Spec, workload: Workload) -> Plan:
-            keys = ("micro_batch_size", "gradient_checkpointing", "tiled_mlp")
+            keys = ("micro_batch_size", "gradient_checkpointing", "tiled_mlp", "cache_tokens")
             train = settled.train.but(**{key: getattr(spec.train, key) for key in keys})
             return plan_for(settled.but(train=train, zero=spec.zero, launch=spec.launch), workload, self._machine)
 

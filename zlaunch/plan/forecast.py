@@ -122,7 +122,7 @@ def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> 
     """Refuses a job that would fit with shorter rows. With no `data.max_length` none is cut, so the user chooses."""
     sequences = workload.sequences
     longest = workload.longest // sequences
-    for length in _lengths_below(longest):
+    for length in _max_lengths(spec, workload):
         memory = plan_for(spec, workload.cut_to(sequences * length), machine).memory
         if memory and memory.room and memory.fits and memory.peak <= FILL * memory.room:
             raise UsageError(
@@ -131,6 +131,12 @@ def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> 
                 f"data.max_length={longest} tries it all the same.",
                 "data.max_length",
             )
+
+
+def _max_lengths(spec: Spec, workload: Workload) -> list[int]:
+    """The values of `data.max_length` that are worth trying. Under GRPO, each must keep most of the prompts."""
+    least = workload.lengths[len(workload.lengths) // 2] if spec.grpo else 0
+    return [length for length in _lengths_below(workload.longest // workload.sequences) if length >= least]
 
 
 def _lengths_below(longest: int) -> list[int]:
@@ -185,8 +191,11 @@ def _changes_to_result(spec: Spec, workload: Workload) -> Iterator[Change]:
     if spec.distill and spec.distill.quantize != "nf4":
         yield Change("distill.quantize=nf4", 2, "the teacher in 4 bits", True)
     if spec.is_language_model:
-        for step, length in enumerate(_lengths_below(workload.longest // workload.sequences)):
-            yield Change(f"data.max_length={length}", 6 + step, "longer rows are split or cut", True)
+        effect = "longer prompts are dropped" if spec.grpo else "longer rows are split or cut"
+        for step, length in enumerate(_max_lengths(spec, workload)):
+            yield Change(f"data.max_length={length}", 6 + step, effect, True)
+    for step, length in enumerate(_lengths_below(spec.grpo.max_new_tokens)[:3] if spec.grpo else ()):
+        yield Change(f"grpo.max_new_tokens={length}", 6 + step, "shorter completions", True)
     if spec.is_pipeline:
         yield from _changes_to_a_pipeline(spec, workload.sample_size)
 
