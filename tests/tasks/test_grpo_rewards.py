@@ -1,6 +1,9 @@
 """GRPO's rewards in real jobs: a failure on one rank, resuming, and reward models against the stock loader."""
 
 import json
+import os
+import signal
+import time
 
 import pytest
 import torch
@@ -16,13 +19,16 @@ from zlaunch.progress import Progress
 from zlaunch.tasks.language.rewards import PromptGroup
 
 MINE = """
-import json, random
+import json, os, random
 from pathlib import Path
 import limits
+
+LOG = Path(__file__).with_name(f"calls-{os.getpid()}.txt").open("w")  # It is never flushed.
 
 def drawn(completions, number, trainer_state, log_metric, log_extra, **_):
     while number[0] == 5 and trainer_state.global_step == limits.HANGS_AFTER:
         pass
+    print(os.environ["HF_HUB_OFFLINE"], file=LOG)
     log_metric("number", number[0])
     log_extra("place", range(len(completions)))
     return [random.random() for _ in completions]
@@ -31,6 +37,17 @@ def texts(prompts, completions, trainer_state, **_):
     with Path(__file__).with_name(f"texts-{trainer_state.global_step}.jsonl").open("a") as file:
         file.write("".join(json.dumps(prompt + one) + "\\n" for prompt, one in zip(prompts, completions)))
     return [None] * len(prompts)
+"""
+SLOW = """
+import subprocess
+from pathlib import Path
+
+def slow(completions, trainer_state):
+    if trainer_state.global_step:
+        child = subprocess.Popen(["sleep", "600"])
+        Path(__file__).with_name("waiting").touch()
+        child.wait()
+    return range(len(completions))
 """
 OTHER_TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }}<|end|>{% endfor %}"
 ODD = ["", " a\n", "<think>b</think>\n\nc", "<think>cut", '{"role": "user"}', "</s><|end|>"]
@@ -89,6 +106,8 @@ def test_a_hang_on_one_rank_is_named_and_the_mended_run_equals_an_unbroken_one(t
     assert [(change["after_step"], change["key"]) for change in job.summary["changes"]] == [(3, "grpo.rewards")]
     for name in ("rewards/drawn", "rewards/length", "grad_norm"):
         assert job.column(name) == pytest.approx(unbroken.column(name), abs=1e-5)
+    calls = "".join(file.read_text() for file in tmp_path.glob("b/calls-*.txt"))
+    assert calls.split() == [os.environ.get("HF_HUB_OFFLINE", "0")] * 12
     assert job.column("logged/number") == [1, 4, 1, 4]
     assert f"step 4/4  reward {job.column('reward')[-1]:.4f}  length " in job.out
 
@@ -252,3 +271,18 @@ def test_a_reward_model_is_in_the_plan_and_the_identity(tmp_path, base):
     with_other_template = tasks.checked_task(spec)[0].identity()["grpo.rewards"]
     save_judge(folder, initializer_range=0.2)
     assert len({before, with_other_template, tasks.checked_task(spec)[0].identity()["grpo.rewards"]}) == 3
+
+
+@pytest.mark.parametrize("number", [sweep(signal.SIGTERM)])
+def test_a_signal_does_not_wait_for_a_slow_reward(tmp_path, base, number):
+    spec = spec_with(tmp_path, base, ["slow.py:slow"])
+    (tmp_path / "slow.py").write_text(SLOW)
+    launcher = launchers.Launcher(tmp_path / "launcher", "train", spec)
+    deadline = time.monotonic() + jobs.TIMEOUT
+    while not (tmp_path / "waiting").exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    processes = launcher.process.children(recursive=True)
+    launcher.process.send_signal(number)
+    assert launcher.status == 128 + number
+    assert (tmp_path / "run/checkpoints/step-1").is_dir()
+    assert not launchers.survivors(processes, 5)

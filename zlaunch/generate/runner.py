@@ -27,6 +27,9 @@ class LocalRunner:
     def run_gathered(self, model: nn.Module, work: Callable[[bool], Value]) -> Value:
         return self.run(lambda: work(True))
 
+    def stop_if_asked(self) -> None:
+        """A signal ends this process by itself."""
+
     def agree(self, number: int) -> int:
         return number
 

@@ -6,6 +6,7 @@ It is first sent the functions' names and options, and then lists of calls. It a
 
 import asyncio
 import faulthandler
+import importlib
 import inspect
 import json
 import os
@@ -25,7 +26,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 1  # The worker writes its stack, and ends.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 MOST_FRAMES = 12
 LONGEST_ERROR = 4000  # characters
-_PLUMBING = (f"{Path(__file__).parents[1]}/", f"{Path(asyncio.__file__).parent}/", "<frozen ")
+_PLUMBING = (f"{Path(__file__).parents[1]}/", *asyncio.__path__, *importlib.__path__, "<frozen ")
 
 
 def is_plumbing(file: str) -> bool:

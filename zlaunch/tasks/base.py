@@ -310,6 +310,9 @@ class Task(ABC):
         """Saves the trained weights beside a step's samples. It is called only if `snapshot_bytes` is not 0."""
         raise NotImplementedError
 
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Ends any process that the task has started. A rank runs no exit handlers."""
+
     # For `zlaunch eval`, in one process.
 
     has_exact_answers = True  # whether the share of `answers` that are exact is a measure

@@ -24,6 +24,9 @@ class RolloutRunner(Runner, Protocol):
     def gather(self, value: Value) -> list[Value]:
         """Every rank's JSON value."""
 
+    def stop_if_asked(self) -> None:
+        """Raises on all ranks at once if a signal has asked the job to stop. `run` does so too."""
+
     def run_gathered(self, model: nn.Module, work: Callable[[bool], Value]) -> Value:
         """`run`, with the model's weights gathered once for all of `work` if the plan has room for them.
 

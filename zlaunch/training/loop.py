@@ -6,6 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -60,7 +61,8 @@ def train_rank(run: RunFolder) -> None:
     with during(Activity.LOADING):
         loop = Loop(task, run, record, records, job)
     with Tracking(loop.engine, run, spec, job["start"], records):
-        figures = loop.train(job["start"], job["recorded"])
+        with closing(task):
+            figures = loop.train(job["start"], job["recorded"])
         records.emit("summary", **figures)
         loop.save_if_base_changed()
         loop.export_and_close(figures)

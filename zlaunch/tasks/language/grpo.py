@@ -164,6 +164,9 @@ class Grpo(LanguageTask):
         """The rewards judge a completion, so there is no answer to expect."""
         return []
 
+    def close(self) -> None:
+        self.rewards.close()
+
     def correct_tokens(self, batch: Batch, device: torch.device) -> None:
         return None
 

@@ -33,6 +33,7 @@ from zlaunch.tasks.language.reward_model import RewardModel, reward_files
 from zlaunch.tasks.rollouts import Mean, RolloutRunner
 
 KEY = "grpo.rewards"
+OFFLINE = "HF_HUB_OFFLINE"
 AGREE_SECONDS = 0.5  # The ranks meet this often while they wait, so that no collective times out.
 DONE, BUSY, FAILED = range(3)
 # With these, a library in a reward's process would try to join the job's ranks.
@@ -69,8 +70,9 @@ class Rewards:
 
     @staticmethod
     def prepare(spec: Spec, progress: Progress) -> Inputs:
-        """Imports the functions, and downloads the models. Returns what is known of each, by its name."""
-        inputs: Inputs = {}
+        """Imports the functions, and downloads the models. Returns "functions" and "models", each by name."""
+        # A rank is kept from the hub, and a reward is not.
+        inputs: Inputs = {"functions": {}, "models": {}, "hub_offline": os.environ.get(OFFLINE, "0")}
         if functions := [entry for entry in _entries(spec) if entry.function]:
             progress.stage("Importing the rewards")
             with closing(_start(functions, os.environ)) as process:
@@ -80,9 +82,9 @@ class Rewards:
                     raise UsageError(f"{functions[failure.number].function} {failure}", KEY) from None
             for entry, facts in zip(functions, found, strict=True):
                 digests = sorted(file_digest(Path(file)) for file in facts.pop("files"))
-                inputs[str(entry.name)] = facts | {"digest": digest_of(digests)}
+                inputs["functions"][entry.name] = facts | {"digest": digest_of(digests)}
         for name, source in _model_sources(spec).items():
-            inputs[name] = {"folder": reward_files(spec, source).fetch_weights(progress)}
+            inputs["models"][name] = reward_files(spec, source).fetch_weights(progress)
         return inputs
 
     def __init__(self, task: LanguageTask, inputs: Inputs, progress: Progress) -> None:
@@ -92,11 +94,11 @@ class Rewards:
         self.names = [str(entry.name) for entry in entries]
         self.weights = [entry.weight for entry in entries]
         functions = [entry for entry in entries if entry.function]
-        self._functions = sorted(functions, key=lambda entry: inputs[str(entry.name)]["is_async"])
+        self._functions = sorted(functions, key=lambda entry: inputs["functions"][entry.name]["is_async"])
         self._process: RewardProcess | None = None
         self.models: dict[str, RewardModel] = {}
         for name, source in _model_sources(task.spec).items():
-            files = reward_files(task.spec, source, inputs[name]["folder"])
+            files = reward_files(task.spec, source, inputs["models"][name])
             model = self.models[name] = RewardModel(files, task.export_notes["chat"], progress)
             task.components[f"reward_model_{len(self.models)}"] = model.component
             self._check_model(model, progress)
@@ -110,7 +112,7 @@ class Rewards:
         """All that decides the rewards. Where a file lies does not, nor what metrics.jsonl calls its reward."""
         described = []
         for name, entry in zip(self.names, _entries(self._task.spec), strict=True):
-            content = self.models[name].identity() if entry.model else self._inputs[name]["digest"]
+            content = self.models[name].identity() if entry.model else self._inputs["functions"][name]["digest"]
             implied = (LIMIT, self._task.spec.grpo and self._task.spec.grpo.max_new_tokens)
             options = sorted(option for option in entry.options.items() if option != implied)
             described.append(
@@ -125,7 +127,7 @@ class Rewards:
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuses a function that could not be called with these columns of the data."""
         for entry in self._functions:
-            for choices in self._inputs[str(entry.name)]["needs"]:
+            for choices in self._inputs["functions"][entry.name]["needs"]:
                 if not set(choices) & set(columns):
                     has = f"only {some_of(sorted(columns), 20)}" if columns else "none"
                     fix = "Name yours in its `options`, as {column: NAME}" if len(choices) > 1 else "Rename one of them"
@@ -163,6 +165,12 @@ class Rewards:
         ]
         measures = {name: Mean(sum(each), len(each)) for name, each in finite.items()}
         return Scores(values, totals, measures, extremes(scored))
+
+    def close(self) -> None:
+        """Ends the functions' process, which may then write out what it holds."""
+        if self._process:
+            self._end_process()
+            self._process = None
 
     @property
     def _longest(self) -> int:
@@ -216,8 +224,8 @@ class Rewards:
         if not self._functions:
             return {}
         if not self._process:
-            self._process = _start(self._functions, _environment(runner))
-            weakref.finalize(self, self._process.close)
+            self._process = _start(self._functions, _environment(runner) | {OFFLINE: self._inputs["hub_offline"]})
+            self._end_process = weakref.finalize(self, self._process.close)
             failures = [f"The reward {entry.function}" for entry in self._functions]
             self._wait(failures, self._task.spec.launch.timeout, "launch.timeout", runner)
         shares = [
@@ -253,9 +261,11 @@ class Rewards:
             except Failure as failure:
                 problem = f"{subjects[failure.number]} {failure}"
             state = runner.agree(FAILED if problem else BUSY if answers is None else DONE)
+            if state == BUSY:
+                runner.stop_if_asked()
         if state == DONE:
             return runner.gather(answers or [])
-        self._process.close()
+        self.close()
         raise ZlaunchError(f"{next(filter(None, runner.gather(problem)))}\n{MENDING}")
 
     def _call(self, group: PromptGroup, step: int) -> Call:
