@@ -12,6 +12,7 @@ import torch
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Runner
 from zlaunch.cache import digest_of
+from zlaunch.compat.huggingface import attention_implementation
 from zlaunch.data.text.rows import BadRow
 from zlaunch.data.text.scored import ScoreEncoder
 from zlaunch.errors import UsageError
@@ -21,10 +22,11 @@ from zlaunch.models.pretrained import explain_load_errors
 from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.frozen import FrozenSpec
+from zlaunch.tasks.base import FP32
 from zlaunch.tasks.language.classify import SEES_PADDING, padding_token, scores_of
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
 from zlaunch.tasks.language.kinds import CLASSIFIER, REWARD, kind_of_saved
-from zlaunch.tasks.language.memory import DecodingBytes
+from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.language.tokenizer import position_limit, read_tokenizer
 
 # A pass takes at most so many rows and padded tokens, or else one row. Neither depends on the ranks.
@@ -101,9 +103,13 @@ class RewardModel(FrozenModel):
 
     def pass_bytes(self, longest: int, dtype: torch.dtype) -> int:
         """The memory of a pass, where a text has up to `longest` tokens."""
-        each = DecodingBytes.of(self.module, dtype, shares_prompts=False)
+        config = self.module.config
+        shape = Shape.of(config)
+        block = (8 * shape.width + 3 * shape.inner_width) * dtype.itemsize
+        # Each two tokens have an entry in the mask, and in eager attention a score for each head.
+        pair = shape.heads * 3 * FP32 if attention_implementation(config).startswith("eager") else 1 + dtype.itemsize
         longest = min(longest, self.limit)
-        return max(longest, min(MOST_TOKENS, self._most_rows * longest)) * (each.prefill + longest * each.pair)
+        return max(longest, min(MOST_TOKENS, self._most_rows * longest)) * (block + longest * pair)
 
     def _passes(self, lengths: list[int]) -> Iterator[list[int]]:
         waiting = sorted(range(len(lengths)), key=lambda at: -lengths[at])
