@@ -61,9 +61,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if has_bf16() else "fp32")
     parser.add_argument("--steps", type=int, default=12, help="each of 4 rows, 2 images or 2 prompts for each rank")
     parser.add_argument("--new-tokens", type=int, default=128, help="the most in a completion of GRPO")
-    parser.add_argument(
-        "--peer-rows", type=int, choices=[1, 2, 4], default=2, help="at once, for TRL under ZeRO-3"
-    )
+    parser.add_argument("--peer-rows", type=int, choices=[1, 2, 4], default=2, help="at once, for TRL under ZeRO-3")
+    parser.add_argument("--completions", type=int, choices=[2, 4, 8, 16], default=8, help="at once, in a pass of GRPO")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--checkpointing", action="store_true")
     given = parser.parse_args()
@@ -85,7 +84,8 @@ def has_bf16() -> bool:
 
 
 def contenders_of(workload: str, given: argparse.Namespace) -> list[Contender]:
-    known = CONTENDERS | {"trl": replace(TRL, arguments=("--rows", str(given.peer_rows)))}
+    rows = given.completions if workload == "grpo" else given.peer_rows
+    known = CONTENDERS | {"trl": replace(TRL, arguments=("--rows", str(rows)))}
     chosen = [replace(known[name], checkout=ROOT) for name in WORKLOADS[workload] if name in given.contenders]
     return chosen + [Contender(f"zlaunch in {path}", checkout=path.resolve()) for path in given.checkout]
 
@@ -93,7 +93,7 @@ def contenders_of(workload: str, given: argparse.Namespace) -> list[Contender]:
 def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     batch_size = given.ranks * (2 if workload in ("diffusion", "grpo") else 4)
     rows = batch_size * given.steps
-    train = {
+    train: dict[str, Any] = {
         "batch_size": batch_size,
         "epochs": 1,
         "precision": given.precision,
@@ -120,6 +120,7 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
         (scratch / "rows.jsonl").write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
         rewards = [f"{__package__}.reward:mean_token"]
         grpo = {"rewards": rewards, "generations": GENERATIONS, "max_new_tokens": given.new_tokens}
+        train["micro_batch_size"] = given.completions
         return spec | {"task": "grpo", "model": model, "data": data, "grpo": grpo}
     (scratch / "rows.jsonl").write_text("".join(taken))
     return spec | {"task": "sft", "model": model, "data": data | {"max_length": 512, "template": False}}

@@ -193,3 +193,21 @@ def test_a_restart_from_step_1_keeps_the_trackers_run_and_a_new_command_does_not
     assert bookmark.exists()
     train(spec)
     assert not bookmark.exists()
+
+
+def test_a_rollout_gives_up_its_cache_and_then_the_whole_model(tmp_path, llama, gpus):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", [{"prompt": "red"}] * 8)
+    grpo = {"rewards": "length", "max_new_tokens": 20}
+    spec = jobs.write_spec(tmp_path, llama, data, task="grpo", grpo=grpo, launch={"device": "cuda"})
+    tried = []
+
+    def note():
+        written = json.loads((tmp_path / "run" / RunFolder(Path()).record).read_text())["spec"]
+        tried.append((written["zero"]["gather_for_generation"], written["train"]["cache_tokens"]))
+
+    _, screen, error = train(spec, fails=[Activity.ROLLOUT] * 9, on_failure=note)
+
+    assert tried == sorted(set(tried), reverse=True) and len(tried) > 2
+    assert [gathers for gathers, _ in tried[-2:]] == [True, False]
+    assert "with a KV cache of" in screen
+    assert "No `auto` setting can free more" in error
