@@ -35,10 +35,10 @@ def test_it_equals_the_plain_loop(tmp_path, tied_llama, has_lora, settings):
         assert job.column(name) == pytest.approx(wanted, rel=1e-4 if "fp32" in settings else 0.03), name
 
 
-@pytest.mark.parametrize("share", [0.5, sweep(1)])
-def test_the_student_writes_the_same_answers_as_on_a_cpu(tmp_path, llama, share):
+@pytest.mark.parametrize("share", [sweep(0.5), sweep(1)])
+def test_the_student_writes_the_same_answers_on_any_number_of_gpus(tmp_path, llama, share):
     teacher = tiny.save_model(tmp_path / "teacher", **WIDER)
-    keys = {"distill": {"on_policy": share, "max_new_tokens": 4}, "train": {"precision": "fp32"}}
-    job = jobs.forked(write_spec(tmp_path / "gpu", llama, teacher, launch=ON_GPUS, **keys), "zero.deepspeed=null")
-    on_a_cpu = jobs.forked(write_spec(tmp_path / "cpu", llama, teacher, ranks=1, **keys))
-    assert job.column("loss") == pytest.approx(on_a_cpu.column("loss"), rel=1e-4)
+    keys = {"distill": {"on_policy": share, "max_new_tokens": 4}, "train": {"precision": "fp32"}, "launch": ON_GPUS}
+    job = jobs.forked(write_spec(tmp_path / "all", llama, teacher, **keys), "zero.deepspeed=null")
+    alone = jobs.forked(write_spec(tmp_path / "one", llama, teacher, **keys), "launch.processes=1")
+    assert job.column("loss") == pytest.approx(alone.column("loss"), rel=1e-4)

@@ -34,7 +34,7 @@ from zlaunch.tasks.language.memory import generation_sizes
 from zlaunch.tasks.language.model_sampler import ModelSampler
 from zlaunch.tasks.language.packing import packing_obstacle
 from zlaunch.tasks.language.sampler import Group, Sampler, Sampling
-from zlaunch.tasks.language.teacher import check_context, check_tokens, with_teacher
+from zlaunch.tasks.language.teacher import check_context, check_tokens, check_writes_text, with_teacher
 from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
 from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner
 
@@ -59,6 +59,7 @@ class Distill(LanguageTask):
                 f"{spec.model.path} is {student.kind.name}, and this task needs {CAUSAL.name}.", "model.path"
             )
         teacher = FrozenFiles(spec, teacher_of(_section(spec)))
+        check_writes_text(teacher)
         check_tokens(spec, student, teacher)
         inputs = super().prepare(spec, progress, subsample)
         template = teacher.tokenization.tokenizer.chat_template
@@ -103,7 +104,9 @@ class Distill(LanguageTask):
     @cached_property
     def activations(self) -> Activations:
         spec = self.spec
-        each = with_teacher(super().activations, self.teacher, spec, self._longest, self.tokenization.vocabulary)
+        each = with_teacher(
+            super().activations, self.teacher, self._divergence, spec, self._longest, self.tokenization.vocabulary
+        )
         if not self.has_rollouts:
             return each
         new_tokens = self._distill.new_tokens

@@ -15,7 +15,6 @@ from zlaunch.tasks.base import FP32
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, Head
 
 MEASURES = ("kl", "cross_entropy", "agreement")
-COPIES = 6  # the most fp32 values that are alive for each logit of a chunk
 SHRINK = 4  # A chunk has this many times fewer logits than one of the cross-entropy, and so takes about as much memory.
 ALL = slice(None)
 
@@ -35,9 +34,14 @@ class Divergence:
         losses, measures = _ChunkedDivergence.apply(*factors, student, teacher, targets, self, torch.is_grad_enabled())
         return torch.cat([losses[:, None], measures], 1)
 
+    @property
+    def bytes_per_logit(self) -> int:
+        """The most that is alive for each logit of a chunk."""
+        return FP32 * {0: 4, 1: 5}.get(self.beta, 6)
 
-def chunk_bytes(device: str) -> int:
-    return LOGITS_AT_ONCE[device] // SHRINK * COPIES * FP32
+
+def logits_at_once(device: str) -> int:
+    return LOGITS_AT_ONCE[device] // SHRINK
 
 
 class _Comparison:
@@ -214,5 +218,5 @@ def _errors(
 
 
 def _parts(count: int, width: int, device: torch.device) -> Iterator[slice]:
-    size = max(1, LOGITS_AT_ONCE[device.type] // SHRINK // max(1, width))
+    size = max(1, logits_at_once(device.type) // max(1, width))
     return (slice(start, start + size) for start in range(0, count, size))

@@ -7,8 +7,8 @@ import torch
 
 from zlaunch.errors import UsageError
 from zlaunch.spec import Spec
-from zlaunch.tasks.base import FP32, Activations
-from zlaunch.tasks.language.divergence import COPIES, chunk_bytes
+from zlaunch.tasks.base import Activations
+from zlaunch.tasks.language.divergence import Divergence, logits_at_once
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
 from zlaunch.tasks.language.kinds import CAUSAL, CLASSIFIER, kind_of_saved
 from zlaunch.tasks.language.loss import linear_head
@@ -73,7 +73,9 @@ def check_context(teacher: FrozenFiles, longest: int) -> None:
         )
 
 
-def with_teacher(student: Activations, teacher: FrozenModel, spec: Spec, longest: int, vocabulary: int) -> Activations:
+def with_teacher(
+    student: Activations, teacher: FrozenModel, divergence: Divergence, spec: Spec, longest: int, vocabulary: int
+) -> Activations:
     """The activations of both passes. The teacher's comes first, and leaves only its head and that head's input."""
     dtype = PRECISIONS[spec.train.precision]
     device = spec.launch.device
@@ -86,11 +88,13 @@ def with_teacher(student: Activations, teacher: FrozenModel, spec: Spec, longest
     fixed = sum(head.weight.nbytes for head in heads)
     # A head that can't work in chunks has its logits whole, and the chunks of the divergence come on top.
     whole = (0 if student.most_logits else student.logits) + (0 if heads else own.logits // 2)
+    chunk = logits_at_once(device) * divergence.bytes_per_logit
+    per_token = vocabulary * divergence.bytes_per_logit
     if whole:
         logits = replace(student, logits=whole, most_logits=None)
-        fixed += min(chunk_bytes(device), longest * vocabulary * COPIES * FP32)
+        fixed += min(chunk, longest * per_token)
     else:
-        logits = replace(student, logits=vocabulary * COPIES * FP32, most_logits=chunk_bytes(device))
+        logits = replace(student, logits=per_token, most_logits=chunk)
 
     def after(each: Activations, first: Activations) -> Activations:
         checkpointed = each.checkpointed and max(each.checkpointed + left, first.kept)
