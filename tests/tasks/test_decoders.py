@@ -34,7 +34,10 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 MULTIMODAL = {
     "gemma4": {"text_config": tiny.config("gemma4_text")},
     **{name: {"text_config": _TEXT, "vision_config": _TOWER} for name in ("idefics3", "llava", "mistral3", "smolvlm")},
-    **{name: {"text_config": _QWEN_TEXT, "vision_config": _QWEN_TOWER} for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")},
+    **{
+        name: {"text_config": _QWEN_TEXT, "vision_config": _QWEN_TOWER}
+        for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+    },
     "qwen3_vl_moe": {"text_config": _QWEN_TEXT | _EXPERTS, "vision_config": _QWEN_TOWER},
 }
 SETTINGS = HYBRIDS | MULTIMODAL | {

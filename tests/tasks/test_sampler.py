@@ -91,7 +91,9 @@ def test_logits_that_are_not_finite_are_an_error():
 @pytest.mark.parametrize("options", [{}, sweeps.sweep({"use_dora": True})], ids=["lora", "dora"])
 @torch.no_grad()
 def test_lean_layers_compute_what_pefts_do_and_leave_no_trace(dtype, options):
-    config = peft.LoraConfig(r=3, lora_alpha=7, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **options)
+    config = peft.LoraConfig(
+        r=3, lora_alpha=7, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **options
+    )
     model = peft.get_peft_model(model_of("qwen2", dtype=dtype), config, autocast_adapter_dtype=False).eval()
     tokens = torch.tensor(rows_of(5, 5))
     expected = model(tokens).logits
@@ -147,7 +149,14 @@ RANKS = {
     "a rank has nothing to do": ("llama", False, 3, IN_STEP, "train.batch_size=1", "grpo.generations=2"),
     "gathered once": ("llama", True, 2, "zero.gather_for_generation=true"),
     "unequal batches": ("lfm2", True, 3, IN_STEP, "train.batch_size=2", "train.cache_tokens=100"),
-    "prefetching": ("mixtral", False, 2, IN_STEP, "zero.deepspeed.stage3_prefetch_bucket_size=9999", "train.cache_tokens=70"),
+    "prefetching": (
+        "mixtral",
+        False,
+        2,
+        IN_STEP,
+        "zero.deepspeed.stage3_prefetch_bucket_size=9999",
+        "train.cache_tokens=70",
+    ),
     "states": ("mamba", False, 2, IN_STEP),
     "no cache": ("openai-gpt", False, 2, IN_STEP),
     "stage 2": ("llama", False, 2, "zero.stage=2", "zero.deepspeed={}", "zero.resident=auto"),

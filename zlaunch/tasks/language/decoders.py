@@ -169,7 +169,9 @@ class StockCache:
         positions = self._positions[:, end - tokens.shape[1] : end]
         optional = {"attention_mask": self._mask[:, :end], "position_ids": positions, "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._takes}
-        return self._model(input_ids=tokens, **inputs, cache=self._cache, use_cache=True, return_dict=True).logits[:, -1]
+        return self._model(input_ids=tokens, **inputs, cache=self._cache, use_cache=True, return_dict=True).logits[
+            :, -1
+        ]
 
 
 class _PreallocatedLayer(DynamicLayer):

@@ -26,6 +26,7 @@ from zlaunch.spec.schema import DistillSpec
 from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs
 from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import LanguageTask
+from zlaunch.tasks.language.decoders import note_slow_sampling
 from zlaunch.tasks.language.divergence import MEASURES, Divergence
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
 from zlaunch.tasks.language.kinds import CAUSAL
@@ -84,6 +85,7 @@ class Distill(LanguageTask):
         self.described |= {"Teacher": str(self.teacher), "Loss": _in_words(distill)}
         if distill.on_policy:
             self._set_up_sampling()
+            note_slow_sampling(self.model, progress)
         self._longest = max(int(examples.sizes.max()) for examples in (self.examples, self.validation) if examples)
         check_context(files, self._longest)
 

@@ -22,6 +22,7 @@ from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs
 from zlaunch.tasks.language.advantages import advantages_of, has_signal, spread
 from zlaunch.tasks.language.base import LanguageTask
+from zlaunch.tasks.language.decoders import note_slow_sampling
 from zlaunch.tasks.language.loss import cross_entropy
 from zlaunch.tasks.language.memory import generation_sizes
 from zlaunch.tasks.language.model_sampler import ModelSampler
@@ -78,6 +79,7 @@ class Grpo(LanguageTask):
             self.measures = (*self.measures, KL)
         self.rewards = Rewards(self, inputs["rewards"], progress)
         self.rewards.check_columns(self._columns)
+        note_slow_sampling(self.model, progress)
         self._sampler: Sampler | None = None
         self._progress = Progress()
         self._idle_steps = 0
