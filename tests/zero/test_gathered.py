@@ -20,6 +20,7 @@ def sample_between_steps(run):
     engine.prepare({key: unloaded(models[key], plain[key]) for key in models}, resident=spec.zero.resident)
     optimizer = torch.optim.SGD(plain["a"].parameters(), lr=RATE)
     has_prefetched = []
+    trained, frozen = (models[key].blocks[-1].weight for key in "ab")  # Inside a run, reading one would gather it.
 
     def loss(step):
         value = loss_of(models["a"], step, engine.rank, 0)
@@ -30,12 +31,12 @@ def sample_between_steps(run):
         assert is_whole == engine.gathers_for_generation
         for call in range(2 * engine.rank if is_whole else 2):
             torch.testing.assert_close(*(loss_of(one["a"], 9, engine.rank, call) for one in (models, plain)))
-        assert models["b"].blocks[-1].weight.isnan().all()
+        assert frozen.isnan().all()
 
     for step in range(6):
         engine.gathers_for_generation = step % 3 > 0
         engine.run_gathered(models["a"], sample)
-        assert models["a"].blocks[-1].weight.isnan().all()
+        assert trained.isnan().all()
         engine.run(partial(loss_of, models["b"], step, engine.rank, 0))  # as a reward model is
         engine.step([partial(loss, step)], RATE)
         optimizer.zero_grad()

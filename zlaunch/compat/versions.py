@@ -49,12 +49,12 @@ PRIVATE_NAMES = {
     "deepspeed.runtime.zero.partition_parameters:": "NoGatherCoalescedHandle NoGatherHandle",
     "deepspeed.runtime.zero.partition_parameters:Init": (
         "_post_init_method convert_to_zero_parameters ds_id ds_numel ds_shape ds_status ds_tensor partition "
-        "all_gather ds_active_sub_modules"
+        "all_gather all_gather_coalesced ds_active_sub_modules"
     ),
-    "deepspeed.runtime.zero.partitioned_param_coordinator:": "ds_external_parameters ZeRoTraceMode",
+    "deepspeed.runtime.zero.partitioned_param_coordinator:": "ZeRoTraceMode",
     "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator": (
         "__allgather_stream __trace_mode __submodule_order __param_order __step_id_module_fetched_for "
-        "fetch_sub_module record_module release_and_reset_all release_sub_module reset_step trace_prologue"
+        "fetch_sub_module record_module release_sub_module reset_step trace_prologue"
     ),
     "deepspeed.runtime.zero.stage3:": "is_invalid_grad_norm",
     "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3": (
