@@ -104,7 +104,7 @@ def test_it_equals_trl_on_one_rank_and_on_three_with_a_resume(tmp_path, llama, b
     with pytest.raises(UsageError, match=r"`train\.desirable_weight` was 1\.2"):
         jobs.prepared(spec, "train.epochs=3", "train.desirable_weight=1")
 
-    report = json.loads(launchers.zlaunch("eval", spec, "--json", cwd=tmp_path).stdout)
+    report = json.loads(launchers.zlaunch("eval", spec, three.output, "--json", cwd=tmp_path).stdout)
     assert [report[name] for name in MEASURES] == pytest.approx([three.summary[name] for name in held_out], abs=1e-4)
     good = [row for row in HELD_OUT if row["label"]]
     assert [line["expected"] for line in jobs.json_lines(tmp_path / report["answers"])] == [
