@@ -227,6 +227,8 @@ class _RescuedAdapter(PeftFormat):
             lines = loader.lines(base.path)
             with suppress(ZlaunchError, OSError, ValueError):  # Its config may be out of reach.
                 lines = base_lines(loader, base.path, fetch_side_files(base))
+            if adapted and isinstance(adapted.model, Classifier):
+                lines += adapted.model.padding_lines
             if adapted and adapted.model.resized:
                 vocabulary = adapted.model.module.config.get_text_config().vocab_size
                 lines.append(f"base.resize_token_embeddings({vocabulary})")
