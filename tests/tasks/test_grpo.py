@@ -4,6 +4,7 @@ import io
 import math
 from functools import partial
 
+import peft
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ import transformers
 from tests.support import grpo, jobs, oracle, tasks, tiny, trl_oracle
 from tests.support.files import tensors_in
 from tests.support.sweeps import sweep
+from tests.tasks.test_dpo import save_adapter
 from zlaunch.errors import UsageError
 from zlaunch.evaluate.command import run_evaluation
 from zlaunch.job.data import show_data
@@ -55,7 +57,7 @@ def validated_spec(folder, base, ranks, has_lora):
     )
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["full", "lora"])
+@pytest.fixture(scope="module", params=[pytest.param(False, id="full"), sweep(True, id="lora")])
 def on_3_ranks(request, tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("three")
     return folder, jobs.forked(validated_spec(folder, base, 3, request.param)), request.param
@@ -83,10 +85,10 @@ def test_it_equals_trl_on_the_same_completions(base, on_3_ranks):
 def test_one_rank_and_a_resume_give_the_same_run(tmp_path, base, on_3_ranks):
     folder, three, has_lora = on_3_ranks
     spec = validated_spec(tmp_path, base, 1, has_lora)
-    if has_lora:
-        jobs.forked(spec, "train.steps=2", "train.micro_batch_size=5", "train.packing=false")
+    jobs.forked(spec, "train.steps=2", "train.micro_batch_size=5", "train.packing=false")
     one = jobs.forked(spec)
 
+    assert one.summary["resumed_from"] == 2
     assert grpo.completions(tmp_path) == grpo.completions(folder)
     for name in ("loss", "grad_norm", "reward", "tokens", "kl", "eval_loss", "eval_kl"):
         assert one.column(name) == pytest.approx(three.column(name), abs=1e-5), name
@@ -146,6 +148,43 @@ def test_other_losses_and_settings_equal_trl(tmp_path, settings, model, override
     # TRL leaves this dropout on, and would balance the experts.
     quiet = {"attention_dropout": 0.0} | ({"router_aux_loss_coef": 0.0} if "aux" in overrides else {})
     assert_equals_trl(tmp_path, job, grpo.save_model(tmp_path / "quiet", **model | quiet), settings, has_lora=False)
+
+
+@pytest.mark.parametrize("targets", [["v_proj", "up_proj"], sweep(["v_proj", "lm_head"])])
+def test_the_reference_has_the_adapter_that_training_starts_from(tmp_path, base, targets):
+    """Against a plain pass. An adapted head can't work in chunks, so it takes the temperature in another way."""
+    init = save_adapter(tmp_path / "init", base, target_modules=targets)
+    settings = {"loss": "grpo", "beta": 0.5, "temperature": 0.6}
+    spec = grpo.write_spec(tmp_path, base, 1, grpo.PROMPTS[:1], settings, {"steps": 2}, lora={"init": str(init)})
+    job = jobs.forked(spec, "train.max_grad_norm=0")
+
+    model = peft.PeftModel.from_pretrained(oracle.load(base), init, is_trainable=True)
+    reference = oracle.load(init, base)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(trained, 0.1)
+    prompt = tiny.tokenizer().apply_chat_template(grpo.PROMPTS[0]["prompt"], add_generation_prompt=True)["input_ids"]
+
+    def log_probabilities(policy, ids):
+        logits = policy(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        return (logits / 0.6).log_softmax(-1)[range(len(ids)), ids]
+
+    for step, line in enumerate(job.metrics):
+        group = grpo.completions(tmp_path)[step, 0]
+        rewards = torch.tensor([sum(token % 2 for token in ids) / len(ids) - 0.1 * len(ids) for ids in group])
+        loss = 0
+        for ids, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+            now = log_probabilities(model, ids)
+            gap = log_probabilities(reference, ids).detach() - now
+            loss += ((now - now.detach()).exp() * (0.5 * (gap.exp() - gap - 1) - advantage)).mean() / 4
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in trained])
+        assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), abs=1e-5, rel=1e-4)
+        optimizer.step()
+    assert job.column("kl")[0] == pytest.approx(0, abs=1e-8)
+    assert job.column("kl")[1] > 1e-5
+    with pytest.raises(UsageError, match="with no KL term there is no reference"):
+        SpecFile(spec, ["grpo.beta=0", "train.reference=base"])
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,8 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     if plan.ranks > int(spec.launch.processes):
         where += f" of {spec.launch.nodes} machines"
     validation = f", and {len(task.validation):,} for validation" if task.validation else ""
+    # A prompt's completions are not known yet.
+    trained = "" if task.examples.copies > 1 else f" with {int(task.examples.targets.sum()):,} trained {task.unit}"
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     times = 1 + plan.timetable.times_due(spec.eval.every, 0)
     evaluations = f", with {times:,} evaluations" if task.validation else ""
@@ -67,8 +69,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
         "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else whole}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
-        "Data": f"{plural(len(task.examples), task.example_name)} "
-        f"with {int(task.examples.targets.sum()):,} trained {task.unit}{validation}",
+        "Data": f"{plural(len(task.examples), task.example_name)}{trained}{validation}",
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
         **_inherited_fp32(spec_file, plan, machine),

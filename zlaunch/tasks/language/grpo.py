@@ -52,6 +52,7 @@ class Grpo(LanguageTask):
 
     row_format = PROMPT_ROWS
     has_rollouts = True
+    example_name = "prompt"
 
     @classmethod
     def prepare(cls, spec: Spec, progress: Progress, subsample: bool = False) -> Inputs:
@@ -69,10 +70,7 @@ class Grpo(LanguageTask):
         self._prompts = self.examples
         self.examples = self._at_longest(self.examples)
         self.validation = self.validation and self._at_longest(self.validation)
-        self.described["Completions"] = (
-            f"{self._grpo.generations} for each prompt, of up to {self._grpo.max_new_tokens:,} tokens; "
-            f"the {self._grpo.loss} loss"
-        )
+        self.described["Loss"] = f"{self._grpo.loss}, on completions of up to {self._grpo.max_new_tokens:,} tokens"
         disable_base_dropout(self.model)  # The policy that trains must be the one that has sampled.
         self._reference = Reference(self) if self._grpo.beta else None
         if self._reference:
