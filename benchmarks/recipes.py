@@ -3,10 +3,11 @@
 FOLDER holds any of the checkouts that `EXAMPLES` and `PICTURE_EXAMPLES` name.
 
 A language recipe counts by its objective, whatever zlaunch supports: every YAML file or script among the examples that
-itself holds the settings of supervised fine-tuning (next-token, with any variant of the loss, or classification) or of
-DPO. Pre-training, reinforcement learning, distillation, other preference losses, and reward, embedding and reranking
-models are left out. That is decided here from the text, and not by the converter. Examples that are Python programs are
-no recipes.
+itself holds the settings of supervised fine-tuning (next-token, with any variant of the loss, or classification), of
+DPO, or of one of `POST_TRAINING`, which have a table of their own. Pre-training, PPO, other preference losses, and
+process reward, embedding and reranking models are left out. That is decided here from the text, and not by the
+converter. Examples that are Python programs are no recipes, but TRL's commands in their docstrings and in its manual
+count for `POST_TRAINING`, if they name a model and a dataset.
 
 A picture recipe counts if it trains on still images, and the installed diffusers has its family, whatever zlaunch
 supports. That too is decided from the text. Those for editing, a ControlNet or another input of images count in a
@@ -19,7 +20,7 @@ an empty folder stands in for each of an example's folders.
 import re
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import chdir
 from dataclasses import dataclass, field
@@ -38,7 +39,10 @@ EXAMPLES = {
     "ms-swift": "examples",
     "trl": "examples",
     "alignment-handbook": "recipes",
+    "open-r1": "recipes",
+    "SimPO": "training_configs",
 }
+TRLS_COMMANDS = ("docs/source/*.md", "examples/scripts/*.py", "trl/scripts/*.py")
 PICTURE_EXAMPLES = {"ai-toolkit": "config/examples/**/*.y*ml", "SimpleTuner": "simpletuner/examples/*/config.json"}
 # Each family of pictures among the examples, by the tools' names, with the class that diffusers would have for it.
 PIPELINES = {
@@ -100,14 +104,23 @@ def _key(names: str, values: str = r"[^\s#]") -> str:
 
 HAS_A_MODEL = _key("base_model|model_name_or_path|model")
 HAS_DATA = _key("datasets?|cached_dataset|train_dataset|dataset_name|dataset_mixture|dataset_mixer")
-TRAINS = r"(swift|megatron) (sft|rlhf)\b|swift/cli/(sft|rlhf)\.py|llamafactory-cli train|trl (sft|dpo)"
+TRAINS = r"(swift|megatron) (sft|rlhf)\b|swift/cli/(sft|rlhf)\.py|llamafactory-cli train|trl \w+ |scripts/\w+\.py"
+SUPERVISED = "supervised or DPO"
+POST_TRAINING = {
+    "GRPO": _key("rl|rlhf_type|folder", "grpo") + r"|trl grpo|/grpo\.py",
+    "KTO": _key("rl|rlhf_type|stage", "kto") + r"|trl kto|/kto\.py",
+    "reward models": _key("rlhf_type|stage|reward_model", r"rm\b|[Tt]rue") + r"|trl reward|/reward_modeling\.py",
+    "distillation": _key("rlhf_type|kd_trainer", "gkd|[Tt]rue") + r"|/(gkd|distillation)\.py",
+    "IPO, ORPO, SimPO": _key("rl|rlhf_type|pref_loss|folder", "ipo|orpo|simpo") + r"|^gamma_beta_ratio|/orpo\.py",
+    "TRL's DPO on images": r"/dpo_vlm\.py",
+}
 OTHER_OBJECTIVE = "|".join(
     [
         _key("rl|rlhf_type", r"(?!dpo)\w"),
         _key("stage", r"(?!sft|dpo)\w"),
         _key("task_type", r"(?!causal_lm|seq_cls)\w"),
         _key("reward_model|process_reward_model|do_predict", "[Tt]rue"),
-        _key("pretraining_dataset|sampler_engine|infer_backend|export_dir"),
+        _key("pretraining_dataset|sampler_engine|infer_backend|export_dir|pass_rate_min"),
     ]
 )
 
@@ -119,15 +132,32 @@ class Result:
     changes: set[str] = field(default_factory=set)
 
 
-def recipes_in(examples: Path) -> Iterator[Path]:
+def recipes_in(examples: Path) -> Iterator[tuple[str, Path]]:
+    """Each recipe with its objective."""
     for path in sorted(examples.rglob("*")):
         if path.suffix not in (".yaml", ".yml", ".sh"):
             continue
         text = re.sub(r"(?m)^\s*#.*", "", path.read_text())
         needed = (HAS_A_MODEL, HAS_DATA, *([TRAINS] if path.suffix == ".sh" else []))
-        is_training = all(re.search(pattern, text, re.MULTILINE) for pattern in needed)
-        if is_training and not re.search(OTHER_OBJECTIVE, text, re.MULTILINE) and "orpo" not in path.parts:
-            yield path
+        if not all(re.search(pattern, text, re.MULTILINE) for pattern in needed):
+            continue
+        text += f"\nfolder: {path.parent.name}"
+        later = next((name for name, marks in POST_TRAINING.items() if re.search(marks, text, re.MULTILINE)), None)
+        if later or not re.search(OTHER_OBJECTIVE, text, re.MULTILINE):
+            yield later or SUPERVISED, path
+
+
+def write_trls_commands(folder: Path) -> None:
+    """Writes each different command for `POST_TRAINING` in a checkout of TRL as a script."""
+    commands = {}
+    for path in (path for pattern in TRLS_COMMANDS for path in sorted(Path().glob(pattern))):
+        for line in path.read_text().replace("\\\n", " ").splitlines():
+            command = " ".join(line.split())
+            is_later = any(re.search(marks, command) for marks in POST_TRAINING.values())
+            if is_later and re.match("(accelerate launch|python|trl) ", command):
+                commands.setdefault(command, path.stem)
+    for number, (command, name) in enumerate(commands.items()):
+        (folder / f"{number}-{name}.sh").write_text(command)
 
 
 def picture_recipes(pattern: str, of_video: bool = False) -> Iterator[tuple[Path, str, bool]]:
@@ -201,14 +231,25 @@ def report(by_tool: dict[str, list[Result]], subsets: dict[str, list[Result]], l
 
 
 def languages(folder: Path, lists_each: bool) -> None:
-    by_tool = {}
+    supervised: dict[str, list[Result]] = defaultdict(list)
+    later: dict[str, list[Result]] = defaultdict(list)
+    by_objective: dict[str, list[Result]] = defaultdict(list)
     for tool, examples in EXAMPLES.items():
-        if (folder / tool).is_dir():
-            with chdir(folder / tool):
-                by_tool[tool] = [converted(path) for path in recipes_in(Path(examples))]
-    yaml_files = [result for results in by_tool.values() for result in results if result.path.suffix != ".sh"]
-    if by_tool:
-        report(by_tool, {"YAML files alone": yaml_files}, lists_each)
+        if not (folder / tool).is_dir():
+            continue
+        with chdir(folder / tool), tempfile.TemporaryDirectory() as commands:
+            if tool == "trl":
+                write_trls_commands(Path(commands))
+            for objective, path in (*recipes_in(Path(examples)), *recipes_in(Path(commands))):
+                result = converted(path)
+                (supervised if objective == SUPERVISED else later)[tool].append(result)
+                by_objective[objective].append(result)
+    yaml_files = [result for result in by_objective.pop(SUPERVISED, []) if result.path.suffix != ".sh"]
+    if supervised:
+        report(supervised, {"YAML files alone": yaml_files}, lists_each)
+    if later:
+        print("\nPost-training:")
+        report(later, by_objective, lists_each)
 
 
 def pictures(folder: Path, lists_each: bool) -> None:

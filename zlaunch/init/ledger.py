@@ -136,10 +136,12 @@ class Reasons:
     changed: Mapping[str, str] = field(default_factory=dict)  # likewise, for what zlaunch does a little otherwise
     lacking: Mapping[str, str] = field(default_factory=dict)  # for features. One that is off is no loss.
     dropped: Mapping[str, str] = field(default_factory=dict)
+    section: str = ""  # in which the keys stand, if not at the top
 
     def outcome(self, setting: Setting) -> tuple[Outcome, str] | None:
         def is_among(patterns: str) -> bool:
-            return any(fnmatchcase(setting.name, pattern) for pattern in patterns.split())
+            start = f"{self.section}." if self.section else ""
+            return any(fnmatchcase(setting.name, start + pattern) for pattern in patterns.split())
 
         def reason(table: Mapping[str, str]) -> str | None:
             return next((why for why, patterns in table.items() if is_among(patterns)), None)
@@ -265,6 +267,12 @@ class Ledger:
         if setting.is_auto:
             setting.settle(Outcome.DROPPED, f"Your script filled it in. Set `{key}` to what you gave the script.")
         return setting.value is not None and self.put(key, setting.value, setting)
+
+    def reword(self, label: str, fuller: str) -> None:
+        """Says more of where the settings went that were carried over to one key."""
+        for setting in (setting for config in self.configs for setting in config.settings):
+            if setting.why == label:
+                setting.why = fuller
 
     def assume(self, key: str, value: Any, why: str) -> None:
         """Sets a key for a setting that was left out, and whose default in the other tool is not zlaunch's."""

@@ -20,10 +20,15 @@ PROGRAMS = {
     "swift": "sft pt rlhf",
     "megatron": "sft pt rlhf",
     "llamafactory-cli": "train",
-    "trl": "sft dpo grpo kto reward rloo",
+    "trl": "sft dpo grpo kto reward distillation rloo",
 }
 # Launchers start ms-swift by its file, and say how many processes there are.
 SWIFTS_FILE = re.compile(r"(?:.*/)?swift/cli/(sft|pt|rlhf)\.py")
+# TRL's scripts and examples, and those of the projects that are built on it, are named for their trainer.
+TRLS_FILE = re.compile(
+    r"(?:.*/)?(?:run_)?((?:sft|dpo)(?:_vlm)?|orpo|cpo|simpo|kto|reward(?:_modeling)?|gkd|distillation|grpo|rloo|ppo)\.py"
+    r"|trl\.scripts\.(\w+)"
+)
 KOHYAS_FILE = re.compile(
     r"(?:.*/)?((?:[a-z0-9_]+_)?train(?:_network|_db|_control\w+|_textual\w+)|fine_tune|[a-z0-9]+_train)\.py"
 )
@@ -161,6 +166,10 @@ def _training(words: list[str], environment: dict[str, str]) -> tuple[str, list[
         if file := SWIFTS_FILE.fullmatch(word):
             counts = _process_counts(words[:place]) or {"NUM_PROCESSES": "unknown"}
             return f"swift {file[1]}", words[place + 1 :], environment | counts
+        if (file := TRLS_FILE.fullmatch(word)) and any(later.startswith("--") for later in words[place + 1 :]):
+            config = _options(words[:place]).get("config_file", [])
+            arguments = [*(["--accelerate_config", *config] if config else []), *words[place + 1 :]]
+            return f"trl {file[1] or file[2]}", arguments, environment | _process_counts(words[:place])
         if KOHYAS_FILE.fullmatch(word):
             return program, words[place + 1 :], environment | _process_counts(words[:place])
     return None

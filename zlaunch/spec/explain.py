@@ -111,7 +111,24 @@ _RENAMED = {
     "train.precision": "bf16 fp16 bfloat16 tf32 mixed_precision torch_dtype",
     "train.gradient_checkpointing": "use_gradient_checkpointing activation_checkpointing",
     "train.components": "train_text_encoder network_train_unet_only freeze_vision_tower freeze_vit freeze_aligner",
-    "train.beta": "rl_beta pref_beta dpo_beta",
+    "train.beta": "rl_beta pref_beta dpo_beta orpo_alpha",
+    "train.loss": "pref_loss dpo_loss_type",
+    "train.margin": "simpo_gamma gamma_beta_ratio",
+    "train.sft_weight": "rpo_alpha cpo_alpha pref_ftx",
+    "train.label_smoothing": "dpo_label_smoothing",
+    "train.desirable_weight": "kto_desirable_weight kto_chosen_weight",
+    "train.undesirable_weight": "kto_undesirable_weight kto_rejected_weight",
+    "train.center_rewards": "center_rewards_coefficient",
+    "grpo.rewards": "reward_funcs reward_functions reward_model_name_or_path",
+    "grpo.generations": "num_generations group_size",
+    "grpo.mask_truncated": "mask_truncated_completions overlong_filter",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
+    "distill.revision": "teacher_model_revision",
+    "distill.temperature": "kd_temperature",
+    "distill.kl": "kd_beta",
+    "distill.kl_weight": "kd_alpha",
+    "distill.ce_weight": "kd_ce_alpha sft_alpha",
+    "distill.on_policy": "lmbda",
     "train.ema": "use_ema ema_decay",
     "train.snr_gamma": "min_snr_gamma",
     "train.timestep_sampling": "weighting_scheme timestep_type",
@@ -154,6 +171,7 @@ _RENAMED = {
     "eval.negative": "neg negative_prompt validation_negative_prompt",
     "eval.size": "validation_resolution",
 }
+_ONE_UPDATE = "Remove it: each step samples its own completions and makes one update, so nothing is clipped."
 _EXPLAINED = {
     "Did you mean `train.batch_size`? It counts a step's rows over all GPUs; `train.micro_batch_size` caps the rows "
     "that one GPU takes at once.": "per_device_train_batch_size train_batch_size train_micro_batch_size_per_gpu",
@@ -170,9 +188,23 @@ _EXPLAINED = {
     "`zlaunch init` wrote it, since the spec trains something else than its recipe: see the spec's comments. "
     "To train without those settings, remove it.": "not_carried_over",
     "Did you mean a dataset's `repeat`? Write `data: {path: [{path: FOLDER, repeat: 10}]}`.": "num_repeats repeats",
+    "Did you mean `task`? It may be dpo, kto, reward, distill or grpo. For IPO, ORPO or SimPO, write dpo and set "
+    "`train.loss`.": "rl rlhf_type kd_trainer",
+    "Did you mean `grpo.rewards`, with an entry `{model: NAME}`? To train one, write `task: reward`.": "reward_model",
+    "Did you mean `train.loss` for DPO, or `grpo.loss`?": "loss_type",
+    "Did you mean `grpo.max_new_tokens`, or `distill.max_new_tokens`?": "max_completion_length",
+    "Did you mean `data.max_length`? It limits a prompt and its answer together.": "max_prompt_length",
+    "Did you mean a reward's `weight`? Write `rewards: [{function: NAME, weight: 0.5}]`.": "reward_weights",
+    _ONE_UPDATE: "epsilon_high num_iterations steps_per_generation generation_batch_size importance_sampling_level",
+    "Remove it: zlaunch samples from the model that trains.": "use_vllm vllm_mode vllm",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
     "Remove it: a spec is stored with its run. Set HF_TOKEN, or run `hf auth login`.": "token hub_token hf_token",
+}
+# Names that stand for something else in these sections than anywhere else.
+_IN_A_SECTION: dict[Key, str] = {
+    ("grpo", "epsilon"): _ONE_UPDATE,
+    ("distill", "beta"): "Did you mean `distill.kl`? It takes a number from 0, forward, to 1, reverse.",
 }
 _SUGGESTED = {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
 ADVICE = {name: advice for advice, names in (_SUGGESTED | _EXPLAINED).items() for name in names.split()}
@@ -260,6 +292,7 @@ def _unknown(key: Key) -> str:
     siblings = {known.rpartition(".")[2]: known for known in known_keys() if _section(known) == dotted(key[:-1])}
     meant = siblings.get(name) or next(iter(same_name), None)
     advice = f"Did you mean `{meant}`?" if meant else ADVICE.get(name)
+    advice = _IN_A_SECTION.get((key[0], name), advice)
     if key[:2] == ("zero", "deepspeed") and advice and not _section(meant or "").startswith("zero.deepspeed"):
         return f"`{written}` can't be set here, since zlaunch derives it from the spec. {advice}"
     if not advice:

@@ -1,14 +1,20 @@
 """axolotl's YAML."""
 
 import re
+from dataclasses import replace
+from typing import Any
 
-from zlaunch.init.ledger import SECRET, Outcome, Reasons, Setting
-from zlaunch.init.recipes import trainer
+from zlaunch.init.ledger import Outcome, Reasons, Setting
+from zlaunch.init.recipes import grpo, objectives, rewards, trainer
 from zlaunch.init.recipes.axolotl_data import chat_template, data
 from zlaunch.init.recipes.lora import PARTS, loaded_in_bits, lora
-from zlaunch.init.recipes.recipe import Dialect, Recipe, model, output
+from zlaunch.init.recipes.recipe import Dialect, Recipe, model, output, settings_within
 from zlaunch.registry import EVERY_LINEAR_LAYER
 
+IN_TRL = (
+    "num_generations max_completion_length top_p top_k min_p scale_rewards mask_truncated_completions reward_funcs "
+    "reward_weights generation_batch_size use_bias_correction_kl sync_ref_model"
+)
 SPELLINGS = {
     "model_name_or_path": "base_model",
     "model_revision": "revision_of_model model_revision",
@@ -17,7 +23,15 @@ SPELLINGS = {
     "lr_scheduler_type": "lr_scheduler",
     "optim": "optimizer",
     "context_parallel_size": "context_parallel_size sequence_parallel_degree",
-    "beta": "trl.beta rl_beta dpo_beta",
+    "beta": "trl.beta rl_beta dpo_beta orpo_alpha kd_beta",
+    "loss_type": "dpo_loss_type trl.loss_type",
+    "loss_weights": "dpo_loss_weights",
+    "label_smoothing": "dpo_label_smoothing",
+    "desirable_weight": "kto_desirable_weight",
+    "undesirable_weight": "kto_undesirable_weight",
+    "temperature": "trl.temperature kd_temperature",
+    "sft_alpha": "kd_ce_alpha",
+    **{name: f"trl.{name}" for name in IN_TRL.split()},
     "lora_init": "lora_model_dir",
     "use_rslora": "peft_use_rslora",
     "use_dora": "peft_use_dora",
@@ -42,15 +56,23 @@ DEFAULTS = trainer.DEFAULTS | {
 }
 DEFAULT_WARMUP = 0.03
 PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab")  # These leave the loss alone.
-OTHER_OBJECTIVES = ("reward_model", "process_reward_model", "kd_trainer", "pretraining_dataset")
+OTHER_OBJECTIVES = ("process_reward_model", "pretraining_dataset")
+# The trainer of each `rl`, and the defaults in which axolotl and the TRL that it pins, 1.8, differ from today's.
+RL: dict[str, tuple[str, dict[str, Any]]] = {
+    "dpo": ("dpo", {}),
+    "ipo": ("dpo", {"loss_type": "ipo"}),
+    "orpo": ("orpo", {"nll_covers_the_prompt": True}),
+    "simpo": ("simpo", {}),
+    "kto": ("kto", {}),
+    "grpo": ("grpo", {"max_completion_length": 256, "use_bias_correction_kl": False}),
+}
+KD_DEFAULTS = {"beta": 0, "lmbda": 0, "temperature": 1, "temperature_softens_the_loss": True, "disable_dropout": None}
 
 REASONS = Reasons(
     idle={
         "true": "shuffle_merged_datasets",
         "turn": "*datasets.*.train_on_eo[st]",
         "['assistant']": "*datasets.*.roles_to_train",
-        "sigmoid": "dpo_loss_type",
-        "['sigmoid']": "dpo_loss_type",
         "nf4": "bnb_config_kwargs.bnb_4bit_quant_type",
         "mxfp4config": "model_quantization_config",
         "0": "max_steps",
@@ -77,6 +99,9 @@ REASONS = Reasons(
         ),
         "Padding is masked, whatever its token.": "*tokens.pad_token",
         "zlaunch trains each answer through the token that ends it.": "eot_tokens",
+        "It sets up vLLM, and zlaunch samples from the model that trains.": "vllm.*",
+        "axolotl passes over it.": "max_prompt_len",
+        "It is for the teacher's top tokens, and zlaunch has all of them.": "kd_normalize_topk kd_online_*",
         trainer.CACHE: "dataset_prepared_path push_dataset_to_hub",
         trainer.LOGS: (
             "*otel_* eval_table_size eval_max_new_tokens *causal_lm_eval eval_causal_lm_metrics include_tkps "
@@ -98,6 +123,7 @@ REASONS = Reasons(
         "zlaunch does not read this quantized format. Give the 16-bit model.": "gptq*",
         trainer.NO_METHOD: "relora* jagged_* lisa_* use_eaft eaft_* diffusion.* peft.* peft_init_*",
         "zlaunch's warm-up is linear, and its decay lasts to the end.": "lr_quadratic_warmup cosine_constant_lr_ratio",
+        "The temperature stays as it is.": "kd_temperature_min",
         trainer.PLAIN_LOSS: "liger_use_token_scaling",
         "All weights train at one rate.": "embedding_lr* lr_groups*",
         "zlaunch loads the model's own classes and tokenizer.": (
@@ -118,11 +144,25 @@ def _task(recipe: Recipe) -> None:
         for setting in recipe.config.under(name):
             if setting.is_on:
                 recipe.other_objective(setting)
-    if (rl := recipe["rl"]).is_on and rl.word != "dpo":
+    rl, reward, kd = (recipe[name] for name in ("rl", "reward_model", "kd_trainer"))
+    if rl.is_on and rl.word not in RL:
         recipe.other_objective(rl)
-    recipe.set_task("dpo" if rl.is_on else "sft", rl)
+    if rl.is_on:
+        objectives.choose(recipe, RL[rl.word][0], rl, **RL[rl.word][1])
+    elif reward.is_on:
+        objectives.choose(recipe, "reward", reward)
+    elif kd.is_on:
+        objectives.choose(recipe, "gkd", kd, **KD_DEFAULTS)
+    else:
+        objectives.choose(recipe, "sft")
+    for switch in (rl, reward, kd, *(recipe[name] for name in OTHER_OBJECTIVES)):
+        if not switch.is_on:
+            switch.settle(Outcome.NEEDLESS, "It is off.")
     for plugin in recipe.config.split(recipe["plugins"]):
-        if plugin.names[0].removeprefix("axolotl.integrations.").partition(".")[0] in PLUGINS:
+        name = plugin.names[0].removeprefix("axolotl.integrations.").partition(".")[0]
+        if name == "kd" and kd.is_on:
+            plugin.settle(Outcome.CARRIED, "task")
+        elif name in PLUGINS:
             plugin.settle(Outcome.NEEDLESS, "It changes the speed or the logs, and not the loss.")
         else:
             plugin.refuse("zlaunch has no such plugin.")
@@ -142,15 +182,12 @@ def _tokenizer(recipe: Recipe) -> None:
         recipe.put("model.add_tokens", [token for setting in lists for token in setting.names], *lists)
     for theirs, ours in (
         ("chat_template_kwargs", "model.template_options"),
+        ("trl.chat_template_kwargs", "model.template_options"),
         ("processor_kwargs", "model.processor"),
         ("model_config", "model.overrides"),
         ("overrides_of_model_config", "model.overrides"),
     ):
-        for setting in recipe.config.under(theirs):
-            if SECRET.search(setting.key[-1]):
-                setting.refuse("It may be a secret, which no spec should hold.")
-            elif len(setting.key) > 1 and setting.key[1] != "output_router_logits":
-                recipe.carry(setting, ".".join((ours, *setting.key[1:])))
+        settings_within(recipe, theirs, ours)
 
 
 def _adapter(recipe: Recipe) -> None:
@@ -242,6 +279,24 @@ def _training(recipe: Recipe) -> None:
         setting.settle(Outcome.NEEDLESS, "It is off.")
 
 
+def _loss(recipe: Recipe) -> None:
+    if recipe["rl"].word == "ipo":
+        kinds = [recipe.config[name] for name in ("dpo_loss_type", "dpo_loss_weights")]
+        recipe.config.set_aside(kinds, Outcome.NEEDLESS, "`rl: ipo` counts in its place.")
+    objectives.loss(recipe)
+    if recipe.has("train.label_smoothing"):
+        recipe["label_smoothing"].alter(objectives.SMOOTHING)
+    grpo.grpo(recipe)
+    if recipe.task == "grpo":
+        rewards.put_rewards(recipe, (recipe["reward_funcs"], rewards.of_axolotl))
+        if recipe.given("max_completion_length").is_unset:
+            recipe["max_completion_length"].alter("axolotl leaves the limit to what generates. This one is TRL's.")
+    if recipe.task == "distill":
+        weight, temperature = recipe.read_as("kd_alpha", 1), recipe["temperature"].number or 1
+        # axolotl multiplies its KL term by the square of the temperature.
+        recipe.put("distill.kl_weight", weight.number and round(weight.number * temperature**2, 12), weight)
+
+
 def _saving(recipe: Recipe) -> None:
     for name, key, is_wanted in (
         ("evals_per_epoch", "eval.every", recipe.has("data.eval")),
@@ -267,6 +322,20 @@ AXOLOTL = Dialect(
     lambda values: "base_model" in values,
     SPELLINGS,
     DEFAULTS,
-    (_task, _speed, model, _tokenizer, chat_template, data, output, _adapter, _what_trains, _batch, _training, _saving),
-    (REASONS, trainer.REASONS),
+    (
+        _task,
+        _speed,
+        model,
+        _tokenizer,
+        chat_template,
+        data,
+        output,
+        _adapter,
+        _what_trains,
+        _batch,
+        _training,
+        _loss,
+        _saving,
+    ),
+    (REASONS, replace(grpo.REASONS, section="trl"), objectives.REASONS, trainer.REASONS),
 )

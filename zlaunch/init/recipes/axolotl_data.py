@@ -48,6 +48,17 @@ PAIRS = {
     "ultra": {},
     "argilla_chat": {},
 }
+# Likewise for KTO, whose rows also have a `label`.
+LABELLED = {
+    "intel": {"question": "prompt"},
+    "argilla": {"instruction": "prompt", "completion": "completion"},
+    "prompt_pairs": {},
+    "ultra": {},
+    "argilla_chat": {"completion": "messages"},
+}
+# The columns of an answer, which a `type` that is a section names, and may give a format.
+ANSWERS = {"dpo": ("chosen", "rejected"), "kto": ("completion", "label")}
+CHATS = ("chat_template", "axolotl.integrations.kd.chat_template")
 # What stands around Alpaca's two system prompts, and the question with and without an input, in each `alpaca:STYLE`.
 ALPACA_STYLES = {
     "alpaca:chat": ("SYSTEM: {}\n", "USER: {instruction}\n{input}\nASSISTANT:", "USER: {instruction}\nASSISTANT:"),
@@ -92,11 +103,14 @@ def data(recipe: Recipe) -> None:
     held_out(recipe, recipe["val_set_size"])
     if (shuffle := recipe["shuffle_merged_datasets"]).value is False:
         shuffle.settle(Outcome.NEEDLESS, "axolotl's sampler shuffles the rows all the same.")
-    if recipe.task == "sft":
+    if recipe.task in ("sft", "distill"):
         inputs = recipe["train_on_inputs"]
         recipe.put("data.train_on", "all" if inputs.is_on else "answers", inputs)
-    recipe.needless("DPO scores the answers alone.", "train_on_inputs")
-
+    recipe.needless("This objective does not read it.", "train_on_inputs")
+    if recipe.task == "grpo":
+        why = "In GRPO, axolotl reads prompts whole, and so does zlaunch."
+        recipe.needless(why, "skip_prepare_dataset", "sequence_len", "excess_length_strategy")
+        return
     if (raw := recipe["skip_prepare_dataset"]).is_on:
         why = "With `skip_prepare_dataset`, axolotl trains rows of any length, and so does zlaunch by default."
         recipe.needless(why, raw.name, "sequence_len", "excess_length_strategy")
@@ -108,6 +122,9 @@ def data(recipe: Recipe) -> None:
     if any(are_text):
         change = "" if all(are_text) else "Text is split as in axolotl, but a chat that is too long is truncated."
         recipe.put("data.overflow", "auto", excess, change=change)
+    elif recipe.task == "reward":
+        recipe.put("data.overflow", "truncate")
+        recipe.needless("axolotl cuts the end of a reward model's rows.", "excess_length_strategy")
     elif excess.word == "raise":
         recipe.put("data.overflow", "drop", excess, change="Rows that are too long are dropped and counted.")
     else:
@@ -120,17 +137,33 @@ def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
         dataset.put("split", "test", entry["path"])
     kind = entry["type"]
     style, _, layout = kind.word.partition(".")
-    if recipe.task == "dpo" and style == "chat_template" and layout in ("", "default", "argilla_chat"):
+    named = {"dpo": PAIRS, "kto": LABELLED}.get(recipe.task, {})
+    if recipe.task in ("dpo", "kto", "grpo") and _is_as_stored(entry):
+        if all(map(_is_as_stored, (*_entries(recipe, "datasets"), *_entries(recipe, "test_datasets")))):
+            recipe.put("data.template", False, kind)
+        else:
+            (kind if kind.text else entry["path"]).alter("Rows of plain text get the chat template, as the others do.")
+    elif recipe.task in ANSWERS and kind.is_unset:
+        _own_columns(recipe, dataset, entry.section("type"))
+    elif recipe.objective == "orpo" and kind.word == "chat_template.argilla":
+        for side in ("chosen", "rejected"):
+            dataset.column(side, side, kind)
+    elif recipe.task == "reward" and kind.word in ("bradley_terry.chat_template", "bradley_terry.llama3.icr"):
+        dataset.column("input", "prompt", kind)
+        if "llama3" in kind.word:
+            template(recipe, kind, {kind.word: TEMPLATES["llama3"]})
+    elif recipe.task == "dpo" and style == "chat_template" and layout in ("", "default", "argilla_chat"):
         if layout != "argilla_chat":
             dataset.column(entry["field_messages"].text or "messages", "prompt", entry["field_messages"], kind)
         for side in ("chosen", "rejected"):
             dataset.column(entry[f"field_{side}"].text or side, side, entry[f"field_{side}"], kind)
         _turns(entry)
-    elif recipe.task == "dpo" and style in ("chatml", "llama3") and layout in PAIRS:
-        for theirs, ours in PAIRS[layout].items():
+    elif style in ("chatml", "llama3") and layout in named:
+        for theirs, ours in named[layout].items():
             dataset.column(theirs, ours, kind)
         template(recipe, kind, {kind.word: TEMPLATES[style]})
-    elif recipe.task == "sft" and kind.word == "chat_template":
+    elif recipe.task in ("sft", "distill") and kind.word in CHATS:
+        entry["logprobs_field"].settle(Outcome.NEEDLESS, "The teacher of `distill.teacher` computes them anew.")
         dataset.column(entry["field_messages"].text or "messages", "messages", entry["field_messages"], kind)
         if (tools := entry["field_tools"]).text:
             dataset.column(tools.text, "tools", tools)
@@ -150,6 +183,23 @@ def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
         for setting in entry.under("type") or [entry["path"]]:
             setting.refuse("zlaunch has no such `type` of dataset. Give its entry `columns` or a `prompt_format`.")
     return dataset
+
+
+def _is_as_stored(entry: Config) -> bool:
+    """Whether TRL gets the rows as they are, and so joins their texts bare."""
+    return all(setting.is_unset for setting in entry.under("type")) or entry["type"].word.startswith("passthrough")
+
+
+def _own_columns(recipe: Recipe, dataset: Dataset, kind: Config) -> None:
+    """Converts preference data whose columns and prompt the recipe spells out."""
+    for name in ANSWERS[recipe.task]:
+        dataset.column(kind[f"field_{name}"].text or name, name, kind[f"field_{name}"])
+        if (form := kind[f"{name}_format"]).text not in ("", f"{{{name}}}"):
+            form.refuse("zlaunch trains an answer as it is, and then the stop token.")
+        form.settle(Outcome.NEEDLESS, "It is the answer as it is.")
+    form, columns = kind["prompt_format"], {name: kind[f"field_{name}"] for name in ("prompt", "system")}
+    text = re.sub(r"\{(prompt|system)\}", lambda n: f"{{{columns[n[1]].text or n[1]}}}", form.text or "{prompt}")
+    dataset.put("prompt_format", text, form, *columns.values())
 
 
 def _own_format(dataset: Dataset, kind: Config) -> None:

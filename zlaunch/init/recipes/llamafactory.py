@@ -6,21 +6,29 @@ from typing import Any
 from zlaunch.init.columns import columns_at
 from zlaunch.init.convert import read_values
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting, shown
-from zlaunch.init.recipes import trainer
+from zlaunch.init.recipes import objectives, trainer
 from zlaunch.init.recipes.datasets import ROLES, TURN_KEYS, Dataset, held_out, names_in_turns, put_datasets
 from zlaunch.init.recipes.lora import components, lora, quantized
 from zlaunch.init.recipes.recipe import Dialect, Recipe, Template, model, output, own_templates, template
-from zlaunch.registry import COLUMNS
+from zlaunch.registry import COLUMNS, TASKS
 from zlaunch.spec import paths
 
-SPELLINGS = {
+PREFERENCES = {
+    "beta": "pref_beta",
+    "loss_type": "pref_loss",
+    "rpo_alpha": "pref_ftx",
+    "cpo_alpha": "pref_ftx",
+    "label_smoothing": "dpo_label_smoothing",
+    "desirable_weight": "kto_chosen_weight",
+    "undesirable_weight": "kto_rejected_weight",
+}
+SPELLINGS = PREFERENCES | {
     "activation_offloading": "use_unsloth_gc",
     "attn_implementation": "flash_attn",
     "lora_r": "lora_rank",
     "lora_target_modules": "lora_target",
     "lora_modules_to_save": "additional_target",
     "lora_init": "adapter_name_or_path",
-    "beta": "pref_beta",
     "router_aux_loss_coef": "moe_aux_loss_coef",
     "early_stopping_patience": "early_stopping_steps",
     "eval_strategy": "eval_strategy evaluation_strategy",
@@ -41,7 +49,7 @@ DEFAULTS = trainer.DEFAULTS | {
     "image_max_pixels": 768 * 768,
 }
 MARKS = {"stage", "finetuning_type", "template", "cutoff_len", "dataset", "dataset_dir"}
-TASKS = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
+STAGES = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
 DATASET_INFO = "dataset_info.json"
 _IM_END = "<|im_end|>"
 TEMPLATES = {
@@ -71,7 +79,7 @@ TEMPLATES = {
     ),
 }
 # Each formatting's columns, by LlamaFactory's name and zlaunch's. Those that it reads unasked have the same name here.
-_OF_ANY = {name: name for name in ("system", "tools", "images", "chosen", "rejected")}
+_OF_ANY = {name: name for name in ("system", "tools", "images", "chosen", "rejected")} | {"kto_tag": "label"}
 FORMATTINGS = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output", "history": "history", **_OF_ANY},
     "sharegpt": {"messages": "conversations", **_OF_ANY},
@@ -119,7 +127,7 @@ REASONS = Reasons(
         trainer.NO_METHOD: (
             "oft_* pissa_* use_llama_pro mixture_of_depths shift_attn train_from_scratch create_new_adapter"
         ),
-        trainer.PLAIN_LOSS: "use_*ft_loss *ft_alpha pref_*",
+        trainer.PLAIN_LOSS: "use_*ft_loss *ft_alpha pref_loss",
         trainer.USE_FREEZE: "freeze_trainable_* freeze_extra_modules",
         "Give its type and factor in `model.overrides`.": "rope_scaling",
         trainer.TOKENIZES: "tokenized_path",
@@ -131,11 +139,26 @@ REASONS = Reasons(
 
 def _task(recipe: Recipe) -> None:
     stage = recipe["stage"]
-    if stage.word not in TASKS:
+    if stage.word not in STAGES:
         recipe.other_objective(stage)
     if not recipe["dataset"].names:
         recipe.stop("it names no `dataset` to train on. Is it for inference or export?")
-    recipe.set_task(TASKS[stage.word], stage)
+    if stage.word == "dpo":
+        choose_pairs(recipe, stage)
+    else:
+        objectives.choose(recipe, STAGES[stage.word], stage, disable_dropout=stage.word == "kto" or None)
+    if stage.word == "rm":
+        stage.alter("The result is a sequence classifier, whose head has no bias or dropout, and not a value head.")
+
+
+def choose_pairs(recipe: Recipe, *sources: Setting) -> None:
+    kind = recipe["loss_type"]
+    objectives.choose(recipe, kind.word if kind.word in ("orpo", "simpo") else "dpo", *sources, cpo_alpha=0)
+    if recipe.objective != "dpo":
+        kind.settle(Outcome.CARRIED, "train.loss")
+        recipe.defaults["nll_covers_the_prompt"] = False
+        unread = [recipe.given("label_smoothing")]
+        recipe.config.set_aside(unread, Outcome.NEEDLESS, "LlamaFactory reads it only beside a reference.")
 
 
 def _is_pretraining(recipe: Recipe) -> bool:
@@ -188,7 +211,7 @@ def _data(recipe: Recipe) -> None:
         prompts, history = recipe["train_on_prompt"], recipe["mask_history"]
         trained = "all" if prompts.is_on else "last_answer" if history.is_on else "answers"
         recipe.put("data.train_on", trained, prompts, history)
-    recipe.needless("DPO scores the last answer alone.", "train_on_prompt", "mask_history")
+    recipe.needless("This objective scores the last answer alone.", "train_on_prompt", "mask_history")
 
 
 def _dataset_info(recipe: Recipe) -> tuple[Path, dict[str, Any]]:
@@ -244,8 +267,8 @@ def _columns(recipe: Recipe, dataset: Dataset, entry: Config) -> None:
     for theirs, setting in listed.items():
         if theirs not in known:
             setting.refuse("zlaunch trains on text and images, in the columns of the formatting.")
-        elif theirs == "images" and recipe.task == "dpo":
-            setting.refuse("zlaunch's DPO takes no images.")
+        elif known[theirs] not in TASKS[recipe.task].columns:
+            setting.refuse(f"`task: {recipe.task}` takes no such column.")
         else:
             dataset.column(setting.text, known[theirs], setting)
     formatting.settle(Outcome.CARRIED, f"{dataset.prefix}columns")
@@ -280,7 +303,7 @@ def _adapter(recipe: Recipe) -> None:
         kind.refuse(trainer.LORA_OR_FULL)
     recipe.defaults["lora_alpha"] = 2 * (recipe["lora_r"].count or 1)
     lora(recipe, kind, kind.word not in ("full", "freeze"))
-    if recipe.has("lora.init") and recipe.task == "dpo":
+    if recipe.has("lora.init") and objectives.has_reference(recipe):
         recipe.put("train.reference", "base", recipe["lora_init"])
     if (bits := recipe["quantization_bit"]).is_on:
         quantized(recipe, bits.count, bits)
@@ -323,6 +346,6 @@ LLAMAFACTORY = Dialect(
     lambda values: "model_name_or_path" in values and MARKS & values.keys(),
     SPELLINGS,
     DEFAULTS,
-    (_task, trainer.speed, model, _tokenizer, _data, output, _adapter, _training, trainer.saving),
-    (REASONS, trainer.REASONS),
+    (_task, trainer.speed, model, _tokenizer, _data, output, _adapter, _training, objectives.loss, trainer.saving),
+    (REASONS, objectives.REASONS, trainer.REASONS),
 )

@@ -3,12 +3,13 @@
 from zlaunch.init.columns import columns_at
 from zlaunch.init.convert import is_yaml, read_values
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
-from zlaunch.init.recipes import trainer
+from zlaunch.init.recipes import objectives, trainer
 from zlaunch.init.recipes.datasets import Dataset, put_datasets
+from zlaunch.init.recipes.llamafactory import PREFERENCES, choose_pairs
 from zlaunch.init.recipes.lora import lora, quantized
 from zlaunch.init.recipes.recipe import Dialect, Recipe, model, output
 
-SPELLINGS = {
+SPELLINGS = PREFERENCES | {
     "context_parallel_size": "cp_size",
     "model_name_or_path": "model",
     "attn_implementation": "flash_attn",
@@ -17,7 +18,6 @@ SPELLINGS = {
     "optim": "optim_config.name",
     "weight_decay": "optim_config.wd",
     "adam_epsilon": "optim_config.adamw_eps",
-    "beta": "pref_beta",
     "lora_r": "peft_config.r",
     "lora_init": "peft_config.adapter_name_or_path",
     "lora_target_modules": "peft_config.target_modules",
@@ -63,7 +63,12 @@ def _data(recipe: Recipe) -> None:
     else:
         recipe.stop("its `train_dataset` is no file here. Run this where you ran LlamaFactory.")
     # The recipe does not say whether it is for DPO, and its data does.
-    recipe.set_task("dpo" if any(entry["converter"].word == "pair" for entry in entries) else "sft")
+    if not any(entry["converter"].word == "pair" for entry in entries):
+        objectives.choose(recipe, "sft")
+    elif recipe.source.task == "reward":
+        objectives.choose(recipe, "reward", disable_dropout=None)
+    else:
+        choose_pairs(recipe)
     model(recipe)
     put_datasets(recipe, "data.path", [_dataset(entry, listed) for entry in entries], listed)
     recipe.carry(recipe["cutoff_len"], "data.max_length")
@@ -118,6 +123,6 @@ LLAMAFACTORY_V1 = Dialect(
     lambda values: "train_dataset" in values and "model" in values,
     SPELLINGS,
     DEFAULTS,
-    (_data, trainer.speed, output, _adapter, _training, trainer.saving),
-    (REASONS, trainer.REASONS),
+    (_data, trainer.speed, output, _adapter, _training, objectives.loss, trainer.saving),
+    (REASONS, objectives.REASONS, trainer.REASONS),
 )

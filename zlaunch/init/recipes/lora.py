@@ -30,8 +30,8 @@ def lora(recipe: Recipe, switch: Setting, is_on: bool, targets: Setting | None =
     else:
         _shape(recipe, targets or recipe["lora_target_modules"])
     dropout = recipe["lora_dropout"]
-    if recipe.task == "dpo":
-        dropout.settle(Outcome.NEEDLESS, "The tool's DPO trainer turns all dropout off.")
+    if recipe["disable_dropout"].is_on:
+        dropout.settle(Outcome.NEEDLESS, "The tool's trainer turns all dropout off.")
     else:
         recipe.carry(dropout, "lora.dropout")
     ratio = recipe["loraplus_lr_ratio"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from zlaunch.init.ledger import Outcome, Reasons
-from zlaunch.init.recipes import swift, trainer
+from zlaunch.init.recipes import grpo, objectives, swift, trainer
 from zlaunch.init.recipes.recipe import Dialect, Recipe, output
 from zlaunch.init.shell import COMMAND
 from zlaunch.registry import EVERY_LINEAR_LAYER
@@ -11,6 +11,7 @@ from zlaunch.registry import EVERY_LINEAR_LAYER
 SPELLINGS = swift.SPELLINGS | {
     "context_parallel_size": "context_parallel_size",
     "attn_implementation": "attention_backend",
+    "per_device_train_batch_size": "micro_batch_size",
     "learning_rate": "lr",
     "lr_scheduler_type": "lr_decay_style",
     "lr_scheduler_kwargs.min_lr": "min_lr",
@@ -46,7 +47,7 @@ REASONS = Reasons(
         ),
         trainer.SPREADS: (
             "*_parallel_size sequence_parallel decoder_*_pipeline_num_layers pipeline_model_parallel_layout "
-            "use_distributed_optimizer ENV.NPROC_PER_NODE ENV.NNODES"
+            "use_distributed_optimizer ENV.NPROC_PER_NODE ENV.NNODES gpus colocate_groups rollout.*"
         ),
         trainer.RUN_FOLDER: "no_save_optim no_save_rng async_save",
         trainer.LOGS: "eval_iters tensorboard_*",
@@ -84,6 +85,13 @@ def _training(recipe: Recipe) -> None:
     recipe.given("merge_lora").settle(Outcome.NEEDLESS, "There is no LoRA.")
 
 
+def _with_the_trainers_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """Under Ray, each role has a section, and that of `train` adds to the shared keys."""
+    if not isinstance(own := values.get("train"), dict):
+        return values
+    return {name: value for name, value in values.items() if name != "train"} | own
+
+
 def _is_megatrons(values: dict[str, Any]) -> bool:
     is_named = str(values.get(COMMAND)).startswith("megatron")
     return swift.is_swifts(values) and (is_named or bool(MARKS & values.keys()))
@@ -94,7 +102,18 @@ MEGATRON_SWIFT = Dialect(
     _is_megatrons,
     SPELLINGS,
     DEFAULTS,
-    (swift.task, trainer.speed, swift.tokenizer, swift.data, output, swift.adapter, _training, trainer.saving),
-    (REASONS, swift.REASONS, trainer.REASONS),
+    (
+        swift.task,
+        trainer.speed,
+        swift.tokenizer,
+        swift.data,
+        output,
+        swift.adapter,
+        _training,
+        swift.loss,
+        trainer.saving,
+    ),
+    (REASONS, swift.REASONS, grpo.REASONS, objectives.REASONS, trainer.REASONS),
     warms_up_constant=True,
+    reshape=_with_the_trainers_keys,
 )

@@ -64,5 +64,14 @@ MIRRORS = {
     "liucong/Chinese-DeepSeek-R1-Distill-data-110k-SFT": Mirror("Congliu/Chinese-DeepSeek-R1-Distill-data-110k-SFT"),
     "ZhipuAI/LongWriter-6k": Mirror("zai-org/LongWriter-6k"),
     "AI-MO/NuminaMath-CoT": Mirror("AI-MO/NuminaMath-CoT"),
+    "AI-MO/NuminaMath-TIR": Mirror("AI-MO/NuminaMath-TIR"),
+    "open-r1/DAPO-Math-17k-Processed": Mirror("open-r1/DAPO-Math-17k-Processed", {"subset": "all"}),
+    "AI-ModelScope/orpo-dpo-mix-40k": Mirror(
+        "mlabonne/orpo-dpo-mix-40k", change="It keeps the rows from toxic-dpo-v0.2, which ms-swift leaves out."
+    ),
+    "AI-ModelScope/ultrafeedback-binarized-preferences-cleaned-kto": Mirror(
+        "argilla/ultrafeedback-binarized-preferences-cleaned-kto"
+    ),
+    "swift/RLAIF-V-Dataset": Mirror("openbmb/RLAIF-V-Dataset", {"columns": {"question": "prompt"}}),
     "swift/self-cognition": Mirror(SELF_COGNITION),
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from zlaunch.errors import UsageError
-from zlaunch.init.ledger import Config, Ledger, Outcome, Reasons, Setting, Source, first_given, shown
+from zlaunch.init.ledger import SECRET, Config, Ledger, Outcome, Reasons, Setting, Source, first_given, shown
 from zlaunch.init.shell import COMMAND
 from zlaunch.registry import TASKS
 from zlaunch.spec import paths
@@ -18,6 +18,9 @@ UNFIT_MODELS = {
     r"gptq|awq|aqlm|nvfp4|gguf": "zlaunch does not read this quantized format. Give the 16-bit model.",
     r"llama-3\.2-\d+b-vision": "zlaunch does not train models that read images by cross-attention.",
 }
+# Stand-ins for what these sections must have, so that each of their other keys can be checked alone.
+REQUIRED: dict[str, dict[str, Any]] = {"grpo": {"rewards": ["mine.py:score"]}, "distill": {"teacher": "any/model"}}
+OBJECTIVES = "SFT, DPO, IPO, ORPO, SimPO, KTO, reward models, distillation and GRPO"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Recipe(Ledger):
         self.source = source
         self.config = Config(source.path, dialect.reshape(source.values))
         self.defaults = dict(dialect.defaults)  # A rule adds those that depend on other settings.
+        self.objective = ""  # the tool's trainer, of `objectives.TASKS`, if it trains a language model
         self._assumed = Config(f"the defaults of {dialect.name}")
         super().__init__([self.config, self._assumed])
 
@@ -97,13 +101,18 @@ class Recipe(Ledger):
             return False
         return super().put(key, value, *sources, change=change)
 
+    def takes(self, values: dict[str, Any]) -> bool:
+        return super().takes(
+            {name: REQUIRED[name] | part if name in REQUIRED else part for name, part in values.items()}
+        )
+
     def set_task(self, task: str, *sources: Setting) -> None:
         if self.source.task not in (None, task):
             self.stop(f"it is a recipe for `task: {task}`. Leave out --task {self.source.task}.")
         super().put("task", task, *sources, self.config[COMMAND])
 
     def other_objective(self, setting: Setting) -> NoReturn:
-        self.stop(f"`{setting}` asks for a kind of training that zlaunch lacks. It has supervised training and DPO.")
+        self.stop(f"`{setting}` asks for a kind of training that zlaunch lacks. It has {OBJECTIVES}.")
 
     def stop(self, problem: str) -> NoReturn:
         raise UsageError(f"{self.config.name}: {problem}")
@@ -145,6 +154,16 @@ def model(recipe: Recipe) -> None:
     if (attention := recipe["attn_implementation"]).word in ("eager", "disabled"):
         recipe.put("model.attention", "eager", attention)
     attention.settle(Outcome.NEEDLESS, "zlaunch chooses the attention kernel.")
+
+
+def settings_within(recipe: Recipe, theirs: str, ours: str) -> None:
+    """Carries over a section of free keys, such as a template's options."""
+    depth = len(theirs.split("."))
+    for setting in recipe.config.under(theirs):
+        if SECRET.search(setting.key[-1]):
+            setting.refuse("It may be a secret, which no spec should hold.")
+        elif len(setting.key) > depth and setting.key[depth] != "output_router_logits":
+            recipe.carry(setting, ".".join((ours, *setting.key[depth:])))
 
 
 def output(recipe: Recipe) -> None:

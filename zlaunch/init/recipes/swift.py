@@ -7,7 +7,7 @@ from typing import Any
 from zlaunch.init.columns import columns_at
 from zlaunch.init.convert import read_text
 from zlaunch.init.ledger import Outcome, Reasons, Setting
-from zlaunch.init.recipes import trainer
+from zlaunch.init.recipes import grpo, objectives, rewards, trainer
 from zlaunch.init.recipes.datasets import Dataset, held_out, put_datasets
 from zlaunch.init.recipes.lora import components, lora, quantized, whole_match
 from zlaunch.init.recipes.modelscope import MIRRORS, SELF_COGNITION, model_on_the_hub
@@ -27,6 +27,9 @@ SPELLINGS = {
     "lora_init": "adapters",
     "loraplus_lr_ratio": "lorap_lr_ratio",
     "early_stopping_patience": "early_stop_interval",
+    "teacher_model_name_or_path": "teacher_model",
+    "mask_truncated_completions": "overlong_filter",
+    "shuffle_dataset": "dataset_shuffle",
     "use_hf": "use_hf ENV.USE_HF",
     "max_pixels": "max_pixels ENV.MAX_PIXELS model_kwargs.max_pixels",
 }
@@ -50,10 +53,38 @@ DEFAULTS = trainer.DEFAULTS | {
 LEARNING_RATES = {"full": 1e-5, "lora": 1e-4}
 DEFAULT_BATCH = 16  # It accumulates up to this many rows, unless told.
 TASKS = {"": "sft", "causal_lm": "sft", "seq_cls": "classify"}
+# The trainer of each `rlhf_type`, and the defaults in which ms-swift differs from today's TRL.
+RLHF: dict[str, tuple[str, dict[str, Any]]] = {
+    "dpo": ("dpo", {}),
+    "orpo": ("orpo", {"nll_covers_the_prompt": False}),
+    "simpo": ("simpo", {"beta": 2, "simpo_gamma": 1}),
+    "kto": ("kto", {}),
+    "rm": ("reward", {}),
+    "gkd": (
+        "gkd",
+        {
+            "max_new_tokens": None,
+            "max_completion_length": 512,
+            "temperature_softens_the_loss": True,
+            "loss_scale": "last_round",
+        },
+    ),
+    "grpo": (
+        "grpo",
+        {
+            "beta": 0.04,
+            "loss_type": "grpo",
+            "temperature": 0.9,
+            "use_bias_correction_kl": False,
+            "truncation_strategy": "left",
+        },
+    ),
+}
 OVERFLOW = {"delete": "drop", "right": "truncate", "split": "split"}
 TRAINED = {"default": "answers", "last_round": "last_answer", "all": "all"}
 COLUMNS = {"query": "prompt", "response": "completion", "_": "ignore"}
 PAIR_COLUMNS = COLUMNS | {"response": "chosen", "rejected_response": "rejected"}
+PROMPT_COLUMNS = COLUMNS | {"solution": "completion"}  # Rewards get that column as `solution`.
 QUESTIONS = {"query", "prompt", "input", "instruction", "question", "problem"}
 ANSWERS = {"messages", "conversations", "response", "answer", "output", "completion", "label"}
 HELPFUL = "You are a helpful assistant."
@@ -75,7 +106,6 @@ REASONS = Reasons(
         "none": "lora_bias",
         "peft": "tuner_backend",
         "unsloth": "tuner_backend",
-        "sigmoid": "loss_type",
         "bnb": "quant_method",
         "single_label_classification": "problem_type",
     },
@@ -83,7 +113,7 @@ REASONS = Reasons(
         trainer.SPEED: (
             "vit_gradient_checkpointing* lazy_tokenize use_logits_to_keep experts_impl packing_num_proc lora_dtype "
             "zero_hpz_partition_size ENV.CELOSS_PARALLEL_SIZE ENV.MULTI_STREAM_MEMORY_REUSE shuffle_buffer_size "
-            "ENV.USE_MCORE_GDN"
+            "ENV.USE_MCORE_GDN ENV.VLLM_*"
         ),
         trainer.SPREADS: "device_groups.*",
         trainer.CACHE: "load_from_cache_file download_mode",
@@ -116,21 +146,53 @@ def task(recipe: Recipe) -> None:
     kind, method = recipe["task_type"], recipe["rlhf_type"]
     if kind.word not in TASKS:
         recipe.other_objective(kind)
-    if method.word not in ("", "dpo"):
+    if method.word == "cpo" and recipe["loss_type"].word == "simpo":
+        objectives.choose(recipe, "simpo", kind, method, simpo_gamma=1)
+    elif method.word and method.word not in RLHF:
         recipe.other_objective(method)
-    recipe.set_task("dpo" if method.word or recipe.verb == "rlhf" else TASKS[kind.word], kind, method)
+    elif method.word or recipe.verb == "rlhf":
+        objective, defaults = RLHF[method.word or "dpo"]
+        objectives.choose(recipe, objective, kind, method, **defaults)
+    else:
+        objectives.choose(recipe, TASKS[kind.word], kind)
     if recipe.verb == "pt":
         recipe.defaults |= {"loss_scale": "all", "use_chat_template": False}
     model(recipe)
-    name = recipe["model_name_or_path"]
-    if not recipe["use_hf"].is_on and paths.is_hub_id(name.text):
-        if there := model_on_the_hub(name.text):
-            recipe.put("model.path", there, name, change="`model.path` is on the Hugging Face Hub, not on ModelScope.")
-        else:
-            name.refuse("It is a name on ModelScope. Set `model.path` to its name on the Hugging Face Hub.")
-        if recipe.has("model.revision"):
-            recipe["model_revision"].refuse("It is a revision on ModelScope. Check `model.revision`.")
+    if _on_the_hub(recipe, recipe["model_name_or_path"], "model.path") and recipe.has("model.revision"):
+        recipe["model_revision"].refuse("It is a revision on ModelScope. Check `model.revision`.")
     recipe.needless("zlaunch reads the Hugging Face Hub.", "use_hf")
+
+
+def _is_on_modelscope(recipe: Recipe, name: str) -> bool:
+    return not recipe["use_hf"].is_on and paths.is_hub_id(name)
+
+
+def _on_the_hub(recipe: Recipe, name: Setting, key: str) -> bool:
+    """Gives a model of ModelScope its name on the Hugging Face Hub, and says whether it is one."""
+    if not _is_on_modelscope(recipe, name.text):
+        return False
+    if there := model_on_the_hub(name.text):
+        recipe.put(key, there, name, change=f"`{key}` is on the Hugging Face Hub, not on ModelScope.")
+    else:
+        name.refuse(f"It is a name on ModelScope. Set `{key}` to its name on the Hugging Face Hub.")
+    return True
+
+
+def loss(recipe: Recipe) -> None:
+    objectives.loss(recipe)
+    grpo.grpo(recipe)
+    if recipe.task == "distill":
+        _on_the_hub(recipe, recipe["teacher_model_name_or_path"], "distill.teacher")
+    if recipe.task == "grpo":
+        models = (recipe["reward_model"], _reward_model)
+        rewards.put_rewards(recipe, (recipe["reward_funcs"], rewards.of_swift), models)
+
+
+def _reward_model(recipe: Recipe, name: str, source: Setting) -> dict[str, Any] | None:
+    there = model_on_the_hub(name) if _is_on_modelscope(recipe, name) else name
+    if not there:
+        source.refuse("It is a name on ModelScope. Add its name on the Hugging Face Hub to `grpo.rewards`.")
+    return rewards.model(recipe, there, source) if there else None
 
 
 def _lines_or_names(recipe: Recipe, setting: Setting) -> list[str]:
@@ -160,6 +222,8 @@ def tokenizer(recipe: Recipe) -> None:
         recipe.carry(recipe["max_pixels"], "model.processor.max_pixels")
     if (image := recipe["ENV.IMAGE_MAX_TOKEN_NUM"]).count and "qwen3" in recipe["model_name_or_path"].word:
         recipe.put("model.processor.max_pixels", image.count * QWEN3_PIXELS, image)
+    if (thinking := recipe["enable_thinking"]).value is not None:
+        recipe.put("model.template_options.enable_thinking", thinking.is_on, thinking)
     uses_template = recipe["use_chat_template"]
     if recipe.task == "classify":
         if uses_template.value is not False:
@@ -171,7 +235,7 @@ def tokenizer(recipe: Recipe) -> None:
         template(recipe, recipe["template"], TEMPLATES)
     else:
         recipe["template"].alter("The model's own template stands for ms-swift's. `zlaunch data` shows the text.")
-    if recipe.task != "classify" and "qwen3" in recipe["model_name_or_path"].word:
+    if recipe.task not in ("classify", "reward", "grpo") and "qwen3" in recipe["model_name_or_path"].word:
         recipe.notes.append(
             "If this model may think, ms-swift leaves empty reasoning out of the loss. zlaunch does so only with "
             "`model.template_options: {enable_thinking: false}`."
@@ -192,18 +256,28 @@ def data(recipe: Recipe) -> None:
         recipe.needless("With no evaluation, ms-swift holds no rows out.", "split_dataset_ratio")
     else:
         held_out(recipe, recipe["split_dataset_ratio"])
-    recipe.carry(recipe["max_length"], "data.max_length")
-    cut = recipe["truncation_strategy"]
-    if cut.word in OVERFLOW:
-        recipe.put("data.overflow", OVERFLOW[cut.word], cut)
-    else:
-        cut.refuse("zlaunch cuts the end of a row.")
+    _length(recipe, recipe["max_length"], recipe["truncation_strategy"])
     _trained_tokens(recipe, recipe["loss_scale"])
+
+
+def _length(recipe: Recipe, length: Setting, cut: Setting) -> None:
+    if recipe.task != "grpo":
+        recipe.carry(length, "data.max_length")
+        if cut.word in OVERFLOW:
+            recipe.put("data.overflow", OVERFLOW[cut.word], cut)
+        else:
+            cut.refuse("zlaunch cuts the end of a row.")
+    elif length.count and cut.word == "delete":  # In GRPO it limits the prompt, and zlaunch's the completion too.
+        recipe.put("data.max_length", length.count + (recipe["max_completion_length"].count or 0), length, cut)
+    else:
+        if length.count:
+            length.alter("Prompts are read whole, where ms-swift cuts the start of a longer one off.")
+        recipe.given("truncation_strategy").settle(Outcome.NEEDLESS, "zlaunch never cuts a prompt.")
 
 
 def _trained_tokens(recipe: Recipe, scale: Setting) -> None:
     parts = scale.word.split("+")
-    if recipe.task == "sft":
+    if recipe.task in ("sft", "distill"):
         recipe.put("data.train_on", next((TRAINED[part] for part in parts if part in TRAINED), "answers"), scale)
     if "ignore_empty_think" in parts:
         change = "With thinking off, the empty reasoning is part of the prompt. Rows that have some are refused."
@@ -222,7 +296,7 @@ def _dataset(recipe: Recipe, key: str, item: Setting) -> Dataset:
         dataset.at(written, item)
     else:
         _locate(recipe, dataset, item, parts)
-    renaming = PAIR_COLUMNS if recipe.task == "dpo" else COLUMNS
+    renaming = {"dpo": PAIR_COLUMNS, "reward": PAIR_COLUMNS, "grpo": PROMPT_COLUMNS}.get(recipe.task, COLUMNS)
     for setting in recipe.config.under("columns"):
         if len(setting.key) == 2:
             dataset.column(setting.key[1], renaming.get(setting.text, setting.text), setting)
@@ -289,7 +363,7 @@ def adapter(recipe: Recipe) -> None:
     for setting in (recipe.given("lora_target_modules"), recipe["lora_modules_to_save"]):
         if {"all-embedding", "all-norm", "all-router"} & set(setting.names):
             setting.refuse("Give those layers by their names in the model.")
-    if recipe.has("lora.init") and recipe.task == "dpo":
+    if recipe.has("lora.init") and objectives.has_reference(recipe):
         same = recipe["ref_adapters"].names == recipe["lora_init"].names
         recipe.put("train.reference", "init" if same else "base", *([recipe["ref_adapters"]] if same else []))
     if (bits := recipe["quant_bits"]).is_on:
@@ -309,7 +383,8 @@ def _batch(recipe: Recipe) -> None:
         stated = 1 if recipe.verb else None
     gpus = trainer.gpu_count(recipe, stated, shared_by)
     rows = recipe["per_device_train_batch_size"].count or 1
-    recipe.defaults["gradient_accumulation_steps"] = math.ceil(DEFAULT_BATCH / rows / gpus / shared_by)
+    passes = 1 if recipe.task == "grpo" else math.ceil(DEFAULT_BATCH / rows / gpus / shared_by)
+    recipe.defaults["gradient_accumulation_steps"] = passes
     trainer.batch(recipe, gpus, *counts, *sharing)
     if not stated and not recipe.source.gpus:
         for setting in counts:
@@ -350,6 +425,6 @@ SWIFT = Dialect(
     is_swifts,
     SPELLINGS,
     DEFAULTS,
-    (task, trainer.speed, tokenizer, data, output, adapter, _batch, _training, trainer.saving),
-    (REASONS, trainer.REASONS),
+    (task, trainer.speed, tokenizer, data, output, adapter, _batch, _training, loss, trainer.saving),
+    (REASONS, grpo.REASONS, objectives.REASONS, trainer.REASONS),
 )

@@ -24,7 +24,6 @@ DEFAULTS = {
     "bf16": False,
     "seed": 42,
     "save_steps": 500,
-    "beta": 0.1,
 }
 # zlaunch's optimizer, and how it differs.
 _ADAMW = ("adamw", "")
@@ -71,7 +70,7 @@ LOGS = "It is about logs. zlaunch writes every step to metrics.jsonl."
 RUN_FOLDER = "A run folder has its own layout, and the same command continues it."
 CACHE = "zlaunch caches tokens by their content."
 NO_VIDEO = "It is for videos or sound. zlaunch refuses rows that have any."
-PLAIN_LOSS = "zlaunch has the plain cross-entropy, and DPO's sigmoid loss."
+PLAIN_LOSS = "zlaunch has no such loss."
 NO_METHOD = "zlaunch has no such way to train."
 NO_OPTIMIZER = "zlaunch has no such optimizer."
 LORA_OR_FULL = "zlaunch trains a LoRA, or every weight outside `train.freeze`."
@@ -93,7 +92,7 @@ REASONS = Reasons(
             "eval_accumulation_steps tf32 torch_compile* use_liger_kernel liger_kernel_config.* use_cache "
             "torch_empty_cache_steps dataloader_num_workers dataloader_p* dataset_num_proc low_cpu_mem_usage "
             "padding_free pad_to_multiple_of device_map* max_memory* bnb_4bit_quant_storage bnb_4bit_compute_dtype "
-            "bnb_4bit_use_double_quant *_full_eval precompute_ref_* remove_unused_columns"
+            "bnb_4bit_use_double_quant *_full_eval precompute_ref_* *remove_unused_columns"
         ),
         SPREADS: (
             "ddp ddp_* fsdp fsdp_* local_rank use_ray ray_* ENV.CUDA_* ENV.*_VISIBLE_DEVICES ENV.MASTER_* "
@@ -123,11 +122,9 @@ REASONS = Reasons(
     },
     lacking={
         "zlaunch has no NEFTune.": "neftune_noise_alpha",
-        "zlaunch's loss has no label smoothing.": "*label_smoothing*",
+        "This loss has no label smoothing in zlaunch.": "*label_smoothing*",
         "zlaunch continues only its own runs. See `lora.init` and `zlaunch export`.": "resume_from_checkpoint",
         "zlaunch's optimizers take no further arguments.": "optim_args* optim_target_modules",
-        "zlaunch's DPO has the plain sigmoid loss alone.": "*loss_weights rpo_alpha ld_alpha *use_weighting sync_ref_*",
-        "The reference is the model that training starts from.": "ref_model* ref_adapters",
         "zlaunch computes in 16 or 32 bits.": "fp4_*",
     },
 )
@@ -181,9 +178,7 @@ def packed(recipe: Recipe, switch: Setting, length: int | None = None, change: s
         switch.refuse("The recipe gives no length to fill. Set `train.batch_tokens`.")
     elif recipe.put("train.batch_tokens", rows * length, switch, change=change):
         del recipe.values["train"]["batch_size"]
-        for setting in (setting for config in recipe.configs for setting in config.settings):
-            if setting.why == "train.batch_size":
-                setting.why = f"train.batch_tokens: {rows} sequences of {length}"
+        recipe.reword("train.batch_size", f"train.batch_tokens: {rows} sequences of {length}")
 
 
 def training(recipe: Recipe) -> None:
@@ -199,14 +194,14 @@ def training(recipe: Recipe) -> None:
     recipe.carry(recipe["max_grad_norm"], "train.max_grad_norm")
     _precision(recipe)
     recipe.carry(recipe["seed"], "train.seed")
-    if (order := recipe["train_sampling_strategy"]).word == "sequential":
+    order = recipe["train_sampling_strategy"]
+    if recipe.objective in ("kto", "grpo", "distillation"):
+        order.settle(Outcome.NEEDLESS, "This trainer shuffles the rows by itself.")
+    elif order.word == "sequential":
         recipe.put("data.shuffle", False, order)
     if (on_cpu := recipe["use_cpu"]).is_on:
         recipe.put("launch.device", "cpu", on_cpu)
     recipe.needless("`train.seed` decides the order of rows too.", "data_seed")
-    if recipe.task == "dpo":
-        recipe.carry(recipe["beta"], "train.beta")
-    recipe.needless("It is for DPO.", "beta")
     if "lora" not in recipe.values or recipe.given("router_aux_loss_coef").value is not None:
         recipe.carry(recipe["router_aux_loss_coef"], "train.router_aux_loss")
     _deepspeed(recipe)

@@ -1,21 +1,25 @@
-"""The YAML of `trl sft` and `trl dpo`, and of the alignment handbook's scripts."""
+"""The YAML and commands of TRL's scripts, and of those built on them: the alignment handbook, open-r1 and SimPO."""
 
 import re
 from itertools import product
+from typing import Any
 
 from zlaunch.init.columns import columns_at
+from zlaunch.init.convert import read_values
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
-from zlaunch.init.recipes import trainer
+from zlaunch.init.recipes import grpo, objectives, rewards, trainer
 from zlaunch.init.recipes.datasets import Dataset, held_out, loaded_by_datasets, put_datasets
-from zlaunch.init.recipes.lora import loaded_in_bits, lora
-from zlaunch.init.recipes.recipe import Dialect, Recipe, model, output
-from zlaunch.registry import COLUMNS
+from zlaunch.init.recipes.lora import PARTS, loaded_in_bits, lora
+from zlaunch.init.recipes.recipe import OBJECTIVES, Dialect, Recipe, model, output, settings_within
+from zlaunch.registry import EVERY_LINEAR_LAYER, TASKS
 
 SPELLINGS = {
     "dtype": "dtype torch_dtype",
     "max_length": "max_length max_seq_length",
     "eval_strategy": "eval_strategy evaluation_strategy",
     "test_split_size": "test_split_size dataset_mixture.test_split_size",
+    "cpo_alpha": "cpo_alpha sft_weight",
+    "num_processes": "num_processes ENV.NUM_PROCESSES",
 }
 DEFAULTS = trainer.DEFAULTS | {
     "bf16": True,
@@ -30,18 +34,40 @@ DEFAULTS = trainer.DEFAULTS | {
     "lora_dropout": 0.05,
     "lora_target_modules": ["q_proj", "v_proj"],
 }
-LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6}
-# A recipe does not name its trainer. These keys, and these words in its path, give it away.
+# Where a trainer's defaults are not the shared ones.
+OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": {"learning_rate": 2e-5},
+    "orpo": {"nll_covers_the_prompt": True},
+    "reward": {"learning_rate": 1e-4, "lora_task_type": "CAUSAL_LM"},
+    "gkd": {"learning_rate": 2e-5},
+    "distillation": {"temperature_softens_the_loss": True, "max_length": None},
+    "grpo": {"max_length": None},
+}
+# The code of SimPO's paper has a trainer of its own, whose margin is a share of beta.
+SIMPO_PAPER = {"beta": 2, "gamma_beta_ratio": 0.25, "cpo_alpha": 0, "learning_rate": 5e-5, "bf16": False}
+# GRPO's defaults have changed. Each release here has keys that later ones lack, or is the one that open-r1 pins.
+_OLDER = {"max_completion_length": 256, "use_bias_correction_kl": False}
+RELEASES = {
+    "0.18": ("dataset_prompt_column system_prompt", _OLDER | {"beta": 0.04, "loss_type": "bnpo", "bf16": False}),
+    "0.15": ("vllm_device", _OLDER | {"beta": 0.04, "loss_type": "grpo", "temperature": 0.9, "bf16": False}),
+    "0.25": ("max_prompt_length use_liger_loss torch_dtype", _OLDER),
+}
+# A recipe does not name its trainer. These keys, and these words in its path, give it away. The first match counts.
+KEYS = {
+    "ppo": "num_ppo_epochs total_episodes",
+    "online_dpo": "reward_model_path judge",
+    "grpo": "reward_funcs reward_model_name_or_path num_generations dataset_prompt_column",
+    "gkd": "lmbda seq_kd",
+    "distillation": "teacher_model_name_or_path",
+    "kto": "desirable_weight undesirable_weight",
+    "simpo": "gamma_beta_ratio",
+    "cpo": "simpo_gamma cpo_alpha",
+    "reward": "center_rewards_coefficient",
+}
 DPO_KEYS = ("beta", "max_prompt_length", "label_smoothing", "precompute_ref_log_probs", "rpo_alpha")
-OTHER_KEYS = (
-    "reward_funcs",
-    "reward_model_name_or_path",
-    "num_generations",
-    "desirable_weight",
-    "simpo_gamma",
-    "lmbda",
-)
-TRAINERS = re.compile(r"(?<![a-z])(sft|dpo|orpo|kto|cpo|simpo|grpo|rloo|ppo|gkd|reward)(?![a-z])")
+IN_A_PATH = re.compile(r"(?<![a-z])(sft|dpo|orpo|kto|cpo|simpo|grpo|rloo|ppo|gkd|reward)(?![a-z])")
+OF_A_TASK = {"distill": "distillation"}
+VISION_MODELS = re.compile(r"vl(?![a-km-z])|llava|vision|idefics|paligemma|pixtral", re.IGNORECASE)
 SFT_LOSSES = ("nll", "chunked_nll")
 # How each way of packing treats a row that is too long, and how zlaunch's differs.
 PACKING = {
@@ -52,14 +78,20 @@ PACKING = {
 }
 
 REASONS = Reasons(
-    idle={"causal_lm": "lora_task_type", "reverse_kl": "f_divergence_type", "['sigmoid']": "loss_type"}
-    | dict.fromkeys([*SFT_LOSSES, "sigmoid"], "loss_type"),
+    idle={"causal_lm": "lora_task_type", "reverse_kl": "f_divergence_type"} | dict.fromkeys(SFT_LOSSES, "loss_type"),
     needless={
-        trainer.SPEED: ("eval_packing use_bnb_nested_quant ignore_bias_buffers use_logits_to_keep accelerate_config"),
+        trainer.SPEED: (
+            "eval_packing use_bnb_nested_quant ignore_bias_buffers use_logits_to_keep accelerate_config "
+            "preprocessing_num_workers"
+        ),
+        trainer.LOGS: "generate_during_eval ENV.*_LOG_LEVEL ENV.*_VERBOSITY",
+        "open-r1 uploads and benchmarks checkpoints with it, and zlaunch does not.": (
+            "callbacks benchmarks push_to_hub_revision overwrite_hub_revision"
+        ),
         "`train.seed` decides the order of rows too.": "shuffle_dataset dataset_mixture.seed",
         "TRL no longer reads it.": "dataset_kwargs.add_special_tokens dataset_kwargs.append_concat_token",
     },
-    changed={"Only `data.max_length` limits a pair, as in today's TRL.": "max_prompt_length max_completion_length"},
+    changed={"Only `data.max_length` limits a row, as in today's TRL.": "max_prompt_length max_completion_length"},
     lacking={trainer.TOKENIZES: "dataset_kwargs.skip_prepare_dataset"},
     dropped={
         trainer.PLAIN_LOSS: "loss_type f_*divergence*",
@@ -69,25 +101,75 @@ REASONS = Reasons(
 
 
 def _task(recipe: Recipe) -> None:
-    for name in OTHER_KEYS:
-        if recipe[name].is_on:
-            recipe.other_objective(recipe[name])
-    path = recipe.source.path
-    in_path = TRAINERS.search(path.stem.lower()) or TRAINERS.fullmatch(path.absolute().parent.name.lower())
-    named = recipe.verb or recipe.source.task or (in_path[1] if in_path else "")
-    if named not in ("", "sft", "dpo"):
-        recipe.stop(f"it seems to be for {named}, and zlaunch has SFT and DPO. If it is for one of those, give --task.")
-    is_dpo = any(recipe.given(name).is_on for name in DPO_KEYS)
-    is_dpo |= bool(set(recipe["loss_type"].names) - {*SFT_LOSSES, "dft"})
-    is_dpo |= not named and any({"chosen", "rejected"} <= (columns or set()) for columns in _known_columns(recipe))
-    task = recipe.verb or recipe.source.task or ("dpo" if is_dpo else named or "sft")
-    recipe.set_task(task)
-    recipe.defaults["learning_rate"] = LEARNING_RATES[task]
+    name = recipe.verb.partition("_")[0] or _guessed_trainer(recipe)
+    own = SIMPO_PAPER if name == "simpo" and (recipe.verb or recipe["gamma_beta_ratio"].text) else {}
+    if name == "cpo":  # Of its losses, zlaunch has one.
+        name = "simpo" if recipe["loss_type"].word == "simpo" else name
+    if name not in objectives.TASKS:
+        advice = "" if recipe.verb else " If it is for one of those, give --task."
+        recipe.stop(f"it seems to be for {name}, and zlaunch has {OBJECTIVES}.{advice}")
+    objectives.choose(recipe, name, **{"learning_rate": 1e-6} | OWN_DEFAULTS.get(name, {}) | own)
     if not recipe.verb and not recipe.source.task:
-        recipe.notes.append(f"The recipe does not name its trainer, and is taken for `trl {task}`. --task chooses.")
+        recipe.notes.append(f"The recipe does not name its trainer, and is taken for TRL's {name}. --task chooses.")
+    if name == "grpo":
+        _release(recipe)
+
+
+def _guessed_trainer(recipe: Recipe) -> str:
+    path, task = recipe.source.path, recipe.source.task
+    found = IN_A_PATH.search(path.stem.lower()) or IN_A_PATH.fullmatch(path.absolute().parent.name.lower())
+    in_path = found[1] if found else ""
+    by_keys = [name for name, keys in KEYS.items() if any(recipe.config[key].text for key in keys.split())]
+    losses = {name.lower() for name in recipe["loss_type"].names}
+    by_keys += [name for name in ("kto", "simpo") if name in losses]
+    if recipe["lora_task_type"].word == "seq_cls":
+        by_keys.append("reward")
+    if by_keys[:1] == ["distillation"] and (in_path == "gkd" or recipe["max_new_tokens"].text):
+        return "gkd"
+    if by_keys[:1] == ["cpo"] and in_path == "simpo" and not losses:
+        return in_path
+    if by_keys and (in_path != "rloo" or task):  # RLOO has GRPO's keys.
+        return by_keys[0]
+    if task:
+        return in_path if objectives.TASKS.get(in_path) == task else OF_A_TASK.get(task, task)
+    if in_path not in ("", "sft"):
+        return in_path
+    columns = [] if in_path else [known or set() for known in _known_columns(recipe)]
+    if any({"completion", "label"} <= known for known in columns):
+        return "kto"
+    is_dpo = any(recipe.given(name).is_on for name in DPO_KEYS) or losses - {*SFT_LOSSES, "dft"}
+    return "dpo" if is_dpo or any({"chosen", "rejected"} <= known for known in columns) else "sft"
+
+
+def _is_open_r1s(recipe: Recipe) -> bool:
+    """Whether it is for open-r1's GRPO script, which makes chats of the prompts and has its own names for rewards."""
+    has_its_keys = any(recipe.config[key].text for key in RELEASES["0.18"][0].split())
+    return recipe.task == "grpo" and (
+        has_its_keys or bool(rewards.OPEN_R1S.keys() & {*recipe.given("reward_funcs").names})
+    )
+
+
+def _release(recipe: Recipe) -> None:
+    if _is_open_r1s(recipe):
+        recipe.defaults |= RELEASES["0.18"][1] | rewards.OPEN_R1_DEFAULTS
+        recipe.notes.append("The recipe is taken for open-r1's. Where it is silent, the defaults are TRL 0.18's.")
+        return
+    for release, (keys, defaults) in RELEASES.items():
+        if old := next((key for key in keys.split() if recipe.config[key].text or recipe.config[key].is_auto), None):
+            recipe.defaults |= defaults
+            recipe.notes.append(f"Today's TRL has no `{old}`, so the defaults are TRL {release}'s.")
+            break
+    else:
+        recipe.notes.append("Where the recipe is silent, the defaults are TRL 1.20's.")
+    if any(recipe.given(name).is_unset for name in ("beta", "loss_type", "max_completion_length")):
+        recipe.notes.append(
+            "Check the release that you ran: `beta` was 0.04 until TRL 0.18, `loss_type` was not dapo until 0.22, "
+            "and `max_completion_length` was 256 in 1.9 and before."
+        )
 
 
 def _tokenizer(recipe: Recipe) -> None:
+    settings_within(recipe, "chat_template_kwargs", "model.template_options")
     if (eos := recipe["eos_token"]).text:
         recipe.put("model.eos_token", eos.text, eos)
     if (text := recipe["chat_template"]).text:
@@ -118,7 +200,7 @@ def _data(recipe: Recipe) -> None:
         _mixer(recipe, shares)
         return
     if entries := _entries(recipe):
-        datasets = [_of_a_mixture(entry) for entry in entries]
+        datasets = [_of_a_mixture(entry, recipe.task) for entry in entries]
         recipe.needless(
             "The list of datasets counts in its place.", "dataset_name", "dataset_config", "dataset_t*_split"
         )
@@ -133,11 +215,21 @@ def _data(recipe: Recipe) -> None:
         for dataset in validation:
             _layout(recipe, dataset, known[0] if known else None)
         _trained_tokens(recipe, layouts)
+    elif recipe.objective == "gkd":
+        recipe.put("data.train_on", "last_answer")
+    elif _is_open_r1s(recipe):
+        column = recipe["dataset_prompt_column"]
+        for dataset in (*datasets, *validation):
+            dataset.column(column.text, "prompt", column)
+        if (system := recipe["system_prompt"]).text:
+            recipe.put("data.system", system.text, system)
+        recipe.put("grpo.conversational", True)
     put_datasets(recipe, "data.path", datasets)
     put_datasets(recipe, "data.eval", validation)
     recipe.needless("TRL reads it only to evaluate.", "dataset_test_split")
     held_out(recipe, recipe["test_split_size"])
-    recipe.put("data.template", False)  # TRL joins a prompt and a completion bare, unless they are messages.
+    if not _is_open_r1s(recipe):
+        recipe.put("data.template", False)  # TRL joins a prompt and a completion bare, unless they are messages.
 
 
 def _mixer(recipe: Recipe, shares: list[Setting]) -> None:
@@ -167,7 +259,7 @@ def _named(recipe: Recipe, key: str, split: str) -> Dataset:
     return dataset
 
 
-def _of_a_mixture(entry: Config) -> Dataset:
+def _of_a_mixture(entry: Config, task: str) -> Dataset:
     path, subset = (entry["id"], entry["config"]) if entry["id"].text else (entry["path"], entry["name"])
     if subset.text == "default":
         subset.settle(Outcome.NEEDLESS, "It is the default.")
@@ -178,7 +270,7 @@ def _of_a_mixture(entry: Config) -> Dataset:
     else:
         dataset.carry(weight, "repeat")
     for name in entry["columns"].names:
-        if name in COLUMNS:
+        if name in TASKS[task].columns:
             dataset.column(name, name, entry["columns"])
     entry["columns"].settle(Outcome.NEEDLESS, "zlaunch reads only the columns of a layout.")
     return dataset
@@ -219,6 +311,10 @@ def _trained_tokens(recipe: Recipe, layouts: set[str | None]) -> None:
 
 
 def _length(recipe: Recipe) -> None:
+    if recipe.objective in ("grpo", "distillation"):
+        if (prompts := recipe["max_prompt_length"]).is_on:
+            prompts.alter("Prompts are read whole, as in today's TRL, where older ones cut their start off.")
+        return
     length = recipe.given("max_length")
     if length.is_unset and length in recipe.config.settings:
         length.settle(Outcome.CARRIED, "no `data.max_length`: rows train whole")
@@ -226,7 +322,12 @@ def _length(recipe: Recipe) -> None:
         recipe.carry(recipe["max_length"], "data.max_length")
     if (mode := recipe["truncation_mode"]).word != "keep_start":
         mode.refuse("zlaunch cuts the end of a row.")
+    if recipe.task == "reward":
+        recipe.put("data.overflow", "drop")
+        return
     recipe.put("data.overflow", "truncate", mode)
+    if recipe.objective in ("orpo", "simpo", "gkd") and recipe.has("data.max_length"):
+        recipe["max_length"].alter("zlaunch cuts the end of a longer row, and this trainer shares the cut otherwise.")
 
 
 def _adapter(recipe: Recipe) -> None:
@@ -236,10 +337,56 @@ def _adapter(recipe: Recipe) -> None:
     if recipe.has("lora.targets") and recipe.given("lora_target_modules").is_unset:
         recipe["lora_target_modules"].alter("These are peft's for Llama, Mistral, Qwen and Gemma. Others differ.")
     loaded_in_bits(recipe)
+    if recipe.objective == "gkd" and recipe.has("model.quantize"):
+        recipe.put("distill.quantize", recipe.has("model.quantize"))  # The script loads both models alike.
+    if recipe.task == "reward":
+        kind = recipe["lora_task_type"]
+        if "lora" in recipe.values and kind.word != "seq_cls" and "score" not in recipe["lora_modules_to_save"].names:
+            kind.alter("zlaunch trains the reward's head, which TRL leaves as it was made unless this is SEQ_CLS.")
+        recipe.given("lora_task_type").settle(Outcome.NEEDLESS, "The reward's head always trains.")
+
+
+def _pictures(recipe: Recipe) -> None:
+    """TRL trains every part of a vision-language model, and zlaunch by default the language model alone."""
+    name = recipe["model_name_or_path"]
+    if recipe.task not in ("sft", "dpo"):
+        return
+    if recipe.verb.endswith("_vlm") or any({"image", "images"} & (known or set()) for known in _known_columns(recipe)):
+        if "lora" not in recipe.values or recipe.has("lora.targets") == [EVERY_LINEAR_LAYER]:
+            recipe.put("train.components", list(PARTS))
+        else:
+            recipe["use_peft"].alter("Only the language model gets the LoRA. To adapt more, set `train.components`.")
+        if recipe.verb == "dpo_vlm" and re.search("idefics|smolvlm", name.word):
+            recipe.put("model.processor.do_image_splitting", False)
+    elif VISION_MODELS.search(name.text):
+        recipe.notes.append("If the rows have images, TRL trains the vision tower too: see `train.components`.")
+
+
+def _loss(recipe: Recipe) -> None:
+    objectives.loss(recipe)
+    if recipe.objective == "dpo" and recipe.has("train.label_smoothing"):
+        recipe["label_smoothing"].alter(objectives.SMOOTHING)
+    grpo.grpo(recipe)
+    if recipe.task == "grpo":
+        named = rewards.of_open_r1 if _is_open_r1s(recipe) else rewards.of_trl
+        rewards.put_rewards(
+            recipe, (recipe["reward_model_name_or_path"], rewards.model), (recipe["reward_funcs"], named)
+        )
+
+
+def _processes(recipe: Recipe) -> Setting:
+    """The launcher's number of processes, or else that of its accelerate config."""
+    config = recipe["accelerate_config"]
+    if recipe["num_processes"].count or not (file := config.text and recipe.find(config.text)):
+        return recipe["num_processes"]
+    count = Config(file, read_values(file))["num_processes"]
+    if count.count and not recipe.source.gpus:
+        config.settle(Outcome.CARRIED, "train.batch_size")
+    return count
 
 
 def _batch(recipe: Recipe) -> None:
-    processes = recipe["num_processes"]
+    processes = _processes(recipe)
     trainer.batch(recipe, trainer.gpu_count(recipe, processes.count), processes)
     if recipe["packing"].is_on and (strategy := recipe["packing_strategy"]).word in PACKING:
         overflow, change = PACKING[strategy.word]
@@ -265,9 +412,11 @@ TRL = Dialect(
         _length,
         output,
         _adapter,
+        _pictures,
         _batch,
         trainer.training,
+        _loss,
         trainer.saving,
     ),
-    (REASONS, trainer.REASONS),
+    (REASONS, grpo.REASONS, objectives.REASONS, trainer.REASONS),
 )
