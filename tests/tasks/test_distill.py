@@ -212,6 +212,8 @@ def test_a_mixed_run_resumes_on_other_ranks_and_exports_without_its_teacher(tmp_
 
     assert job.summary["resumed_from"] == 1
     assert_same_steps(job, whole.column("loss"), whole.column("grad_norm"))
+    card = (job.output / "model/README.md").read_text()
+    assert "teacher: moved" in card and str(tmp_path) not in card
     assert job.column("answers") == ["data", "student"] * 2
     for line in job.metrics:
         assert ("cross_entropy" in line) == ("completion_length" not in line) == (line["answers"] == "data")

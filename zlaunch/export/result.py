@@ -164,6 +164,9 @@ def card_facts(spec: Spec, outcome: dict[str, Any]) -> dict[str, Any]:
         facts["model"] = model
     if spec.is_pipeline:  # A result draws best at the sizes and the frame rate that it trained at.
         facts["data"] = spec.data.model_dump(include={"resolution", "frames", "fps"}, exclude_none=True)
+    if distill := spec.distill:  # A teacher's licence may cover its students.
+        teacher = distill.teacher if paths.is_hub_id(distill.teacher) else Path(distill.teacher).name
+        facts["distill"] = distill.model_dump(exclude={"trust_remote_code"}, exclude_none=True) | {"teacher": teacher}
     if spec.grpo:
         facts["grpo"] = spec.grpo.model_dump(exclude={"reward_timeout"})
         facts["grpo"]["rewards"] = {entry.name: entry.weight for entry in reward_entries(spec.grpo)}

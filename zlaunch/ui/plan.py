@@ -12,11 +12,13 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from zlaunch.errors import some_of
+from zlaunch.models.component import trains
 from zlaunch.plan.forecast import Forecast, Remedy
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.long_rows import LongRows
 from zlaunch.plan.memory import FILL, Memory, weight_bytes
 from zlaunch.plan.plan import Plan
+from zlaunch.plan.workload import ModelSizes
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.base import DataPreview, Task
 from zlaunch.training.schedule import warmup_steps
@@ -65,10 +67,13 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     about = "about " if spec.train.batch_tokens else ""
     kind = {"dora": "DoRA", "lokr": "LoKr"}.get(spec.lora.method if spec.lora else "", "LoRA")
     whole = "a ControlNet" if spec.trains_controlnet else "in full"
+    parameters = sizes.parameters
+    if spec.is_language_model:  # A teacher, a reference or a reward model is no part of the model.
+        parameters = ModelSizes.of(one for one in task.components.values() if trains(one.module)).parameters
     return {
-        "Model": f"{spec.model.path or spec.task}, {format_count(sizes.parameters)} parameters",
+        "Model": f"{spec.model.path or spec.task}, {format_count(parameters)} parameters",
         "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else whole}: "
-        f"{sizes.trainable:,} parameters ({sizes.trainable / sizes.parameters:.2%})",
+        f"{sizes.trainable:,} parameters ({sizes.trainable / parameters:.2%})",
         "Data": f"{plural(len(task.examples), task.example_name)}{trained}{validation}",
         **task.described,
         "Ranks": f"{plan.ranks} on {where}, ZeRO-{spec.zero.stage}, {spec.train.precision}{offload[spec.zero.offload]}",
