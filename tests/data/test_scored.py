@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from transformers.utils import chat_template_utils
 
-from tests.support import rewarding, templates, tiny
+from tests.support import heads, rewarding, templates, tiny
 from tests.support.sweeps import each
+from tests.support.tasks import checked_task
 from zlaunch.data.text.scored import SCORED_ROWS, ScoreEncoder
 from zlaunch.data.text.template import TEMPLATE_DATE
 from zlaunch.errors import UsageError
@@ -63,6 +64,22 @@ def test_a_thought_that_the_template_cuts_off_is_refused():
     with pytest.raises(UsageError, match="would not be scored"):
         record(row, tokenizer)
     assert record(row, tokenizer, reasoning="drop")["targets"] == 1
+
+
+def test_an_encoder_takes_texts_as_they_are_and_chats_once_it_has_a_template(tmp_path):
+    base = heads.save_base(tmp_path / "base", "bert")
+
+    def shown(rows, *overrides):
+        task, _ = checked_task(rewarding.spec_of(tmp_path, base, rows), *overrides)
+        return task.tokenization.tokenizer.decode(task.examples.load([0], 0)["tokens"][0])
+
+    assert shown([{"prompt": "q", "chosen": " a", "rejected": " b"}]) == "<s>q a</s><s>q b</s>"
+    chats = [{"messages": turns("q", "a"), "score": 1}]
+    with pytest.raises(UsageError, match=r"set model.chat_template"):
+        shown(chats)
+    with pytest.raises(UsageError, match=r"with model.eos_token"):
+        shown(chats, "model.chat_template=plain")
+    assert "Assistant: a</s>" in shown(chats, "model.chat_template=plain", "model.eos_token=</s>")
 
 
 @pytest.mark.parametrize(

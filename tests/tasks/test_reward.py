@@ -130,6 +130,11 @@ def test_validation_eval_and_sample_give_the_held_out_scores(trained, tmp_path):
     prompt, *answers = (HELD_OUT[0][name][0]["content"] for name in ("prompt", "chosen", "rejected"))
     assert sampled(job.output, prompt, answers) == (pytest.approx(scores[:2].tolist(), abs=1e-4), "")
     assert "scored as plain text" in sampled(job.output, prompt)[1]
+    (tmp_path / "texts.txt").write_text(f"{prompt}\nred\n")
+    assert sampled(job.output, file=tmp_path / "texts.txt")[0][0] == {
+        "text": prompt,
+        "score": pytest.approx(sampled(job.output, prompt)[0][0], abs=1e-4),
+    }
     with pytest.raises(UsageError, match="Give a PROMPT and an --answer"):
         sampled(job.output)
 

@@ -33,7 +33,7 @@ from zlaunch.data.text.rows import (
     turns_of,
     without_tags,
 )
-from zlaunch.data.text.template import ANSWER, MARK, QUESTION
+from zlaunch.data.text.template import ANSWER, MARK, QUESTION, ChatTemplate
 
 LARGEST = 1e9  # The square of a far larger score would overflow fp32.
 _SCORES = ("score", "label")
@@ -88,7 +88,8 @@ def _sides(row: Row) -> Sequence[Text]:
     """Sides that are whole texts or conversations are read whole, so they need not begin alike."""
     if not row.keys() >= set(SIDES):
         return parse_pair(row)
-    if all(holds_turns(row[side]) and turns_of(row[side], side)[0].role != "assistant" for side in SIDES):
+    firsts = [turn.role for side in SIDES if holds_turns(row[side]) for turn in turns_of(row[side], side)[:1]]
+    if len(firsts) == len(SIDES) and "assistant" not in firsts:
         return [parse(row | {"messages": row[side]}) for side in SIDES]
     if row.keys() & {"prompt", "instruction", "messages", "conversations"} or any(holds_turns(row[s]) for s in SIDES):
         return parse_pair(row)
@@ -161,6 +162,11 @@ class ScoreEncoder(FramingEncoder):
         if not encoded.sequences:
             raise BadRow(f"it has no answer to score within {self._max_length:,} tokens.")
         return encoded.sequences[0].tokens.tolist()
+
+    def _template(self, chat: Chat | None = None) -> ChatTemplate:
+        if self._has_template and not self._tokenizer.eos_token:
+            raise BadRow("a chat needs a token that closes its turns. Name one, such as [SEP], with model.eos_token.")
+        return super()._template(chat)
 
     @cached_property
     def _is_framed(self) -> bool:
