@@ -133,6 +133,36 @@ def test_no_way_of_running_changes_the_result(tmp_path, llama, by_trl, has_lora,
     assert_equals_trl(jobs.forked(spec_like_trls(tmp_path, llama, data, has_lora), *settings.split()), trained)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", "lora.init={init} train.ema=0.5"),
+        ("llama", "lora.rank=3 model.quantize=int8 train.batch_tokens=90"),
+        ("mixtral", "train.router_aux_loss=0.1 train.batch_size=1"),
+    ],
+)
+def test_the_model_starts_as_its_reference_and_learns(tmp_path, architecture, settings):
+    base = tiny.save_model(tmp_path / "base", architecture)
+    trl_oracle.with_lora(oracle.load(base), init_lora_weights=False).save_pretrained(tmp_path / "init")
+    data = tiny.save_rows(tmp_path / "rows.jsonl", TRAINING)
+    spec = jobs.write_spec(
+        tmp_path, base, data, 1, task="kto", data_keys={"eval": str(data)}, eval={"max_new_tokens": 2}
+    )
+    job = jobs.forked(spec, *settings.format(init=tmp_path / "init").split())
+
+    assert [job.metrics[0][name] for name in ("loss", "kl", "reward_chosen")] == pytest.approx([0.5, 0, 0], abs=1e-5)
+    assert job.summary["eval_reward_margin"] > 0.001 and sum(job.column("examples")) == len(TRAINING)
+
+
+@pytest.mark.sweep
+def test_pairs_are_rehearsed(tmp_path, llama):
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in ROWS]
+    spec = jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "rows.jsonl", pairs), task="kto")
+    done = launchers.zlaunch("rehearse", spec, "data.eval=2", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("has_lora", "settings", "tolerance"),
@@ -175,7 +205,7 @@ def test_a_prompt_takes_its_images_to_the_answer_of_another(tmp_path, architectu
         )
         return theirs.detach() - ours
 
-    optimizer = torch.optim.SGD(list({*model.model.language_model.parameters(), *model.lm_head.parameters()}), lr=0.1)
+    optimizer = torch.optim.SGD(list({*model.get_decoder().parameters(), *model.lm_head.parameters()}), lr=0.1)
     for line in job.metrics:
         kl = max(0, sum(log_ratio(row, rows[n - 1]).item() for n, row in enumerate(rows)) / 4)
         loss = sum(1 - torch.sigmoid((0.1 if row["label"] else -0.1) * (log_ratio(row, row) - kl)) for row in rows) / 4
