@@ -179,6 +179,17 @@ def test_a_partitioned_reward_model_scores_as_the_stock_one(tmp_path, base, judg
     assert ("in int8" in job.out) == bool(quantize)
 
 
+@pytest.mark.parametrize("beta", [sweep(0.1)])
+def test_eval_scores_a_full_result_with_the_reward_model(tmp_path, base, judge, beta):
+    spec = spec_with(tmp_path, base, [{"model": str(judge)}], 1, settings={"beta": beta}, data_keys={"eval": 2})
+    job = jobs.forked(spec)
+    done = launchers.zlaunch("eval", spec, job.output / "model", "--json")
+    measured = json.loads(done.stdout or "null")
+    assert measured, done.stderr
+    assert measured["reward"] == pytest.approx(job.summary["eval_reward"], abs=1e-5)
+    assert measured["kl"] == pytest.approx(job.summary["eval_kl"], rel=1e-2)
+
+
 @pytest.mark.gpu
 def test_a_reward_model_on_every_gpu(tmp_path, base, judge):
     spec = spec_with(

@@ -20,7 +20,7 @@ from zlaunch.evaluate import BASE
 from zlaunch.evaluate.loading import Readers
 from zlaunch.generate.result import loadable_result
 from zlaunch.job.changes import CONTENT_KEYS, is_under
-from zlaunch.models.component import Root, trainable, trains
+from zlaunch.models.component import Root, trainable
 from zlaunch.models.overrides import overrides_of_adapter
 from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
@@ -34,6 +34,7 @@ from zlaunch.tasks.base import Inputs, Task
 from zlaunch.tasks.custom.models import Origin
 from zlaunch.tasks.language.base import LanguageTask
 from zlaunch.tasks.language.labels import classifier_options
+from zlaunch.tasks.language.reference import REFERENCE
 from zlaunch.tensors.checkpoint import MANIFEST, Checkpoint, Damaged, RunRecord
 from zlaunch.tensors.reader import LORA_FILE, MODEL_FILES, WeightFiles
 
@@ -135,9 +136,8 @@ class Subjects:
         # Its config.json holds any overrides already.
         model = spec.model.but(path=str(folder), overrides={})
         task = self._task(spec.but(model=model), model=str(folder), init=None)
-        if frozen := [name for name, component in task.components.items() if not trains(component.module)]:
-            of_the_base = self._task(spec, init=None).components  # A reference is the base, whatever is evaluated.
-            task.components |= {name: of_the_base[name] for name in frozen}
+        if REFERENCE in task.components:  # It is the base, whatever is evaluated.
+            task.components[REFERENCE] = self._task(spec, init=None).components[REFERENCE]
         return Subject(task)
 
     def _of_custom_result(self, path: Path) -> Subject:

@@ -202,7 +202,7 @@ class StoredRun:
             return f"Its checkpoint can't take that: {causes[0]}. Undo that"
         # A run that another release has trained to its end must still be able to save its result.
         is_other_release = self.record.versions.get("zlaunch") != wanted.versions.get("zlaunch")
-        harmless = (*LENGTH_KEYS, "data.path") if is_other_release else LENGTH_KEYS
+        harmless: tuple[str, ...] = (*LENGTH_KEYS, "data.path") if is_other_release else LENGTH_KEYS
         harmless += (REWARDS,) if self._mends_a_reward(changes) else ()  # It may have failed in the last validation.
         ends_here = wanted.steps == self.step and all(change.key in harmless for change in changes)
         if wanted.steps <= self.step and not ends_here:

@@ -106,7 +106,12 @@ def samples_at(run: RunFolder, step: int) -> Iterator[SavedSample]:
 
 
 def processed(metrics: Numbers, unit: str) -> float:
-    """What a step's speed counts: all tokens that went through the model, not only those that were trained."""
+    """What a step's speed counts: all tokens that went through the model, not only those that were trained.
+
+    Under GRPO it counts the generated ones, since a step's passes leave out the completions that teach nothing.
+    """
+    if "reward" in metrics and is_rewarded(metrics):
+        return metrics[unit]
     return metrics.get(f"processed_{unit}", metrics[unit])
 
 
