@@ -316,3 +316,14 @@ def test_a_rehearsal_shrinks_the_teacher_too(tmp_path, on_policy):
     out = rehearsed(spec, launch=launch)
     assert "The rehearsal passed" in out and "bitsandbytes on a GPU (distill.quantize)" in out
     assert min(losses) > 1e-3
+
+
+@pytest.mark.sweep
+def test_a_quantized_mixture_of_experts_learns_the_same_on_split_rows(tmp_path, teacher):
+    student = tiny.save_model(tmp_path / "student", "mixtral")
+    keys = {"distill": {"on_policy": 0.5, "max_new_tokens": 5}, "lora": {"rank": 3, "routers": True}}
+    keys |= {"model_keys": {"quantize": "int8"}, "train": {"router_aux_loss": 0.5}}
+    alone = jobs.forked(write_spec(tmp_path / "alone", student, teacher, ranks=1, **keys))
+    job = jobs.forked(write_spec(tmp_path / "split", student, teacher, **keys), "zero.sequence_parallel=2")
+    assert_same_steps(job, alone.column("loss"), alone.column("grad_norm"))
+    assert job.column("aux_loss") == pytest.approx(alone.column("aux_loss")) and min(job.column("aux_loss")) > 1
