@@ -5,8 +5,21 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from tests.init.test_recipes import DATASET_INFO, LLAMAFACTORY, MEGATRON, SWIFT, TRL, V1, converted, short, shown
+from tests.init.test_recipes import (
+    DATASET_INFO,
+    LLAMAFACTORY,
+    MEGATRON,
+    SWIFT,
+    TRL,
+    V1,
+    VALUES,
+    converted,
+    short,
+    shown,
+)
 from tests.init.test_recipes import in_a_project as in_a_project
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import convert
@@ -347,3 +360,22 @@ def test_another_tools_key_in_a_spec_gets_our_name(override, advice):
     converted(GRPO)
     with pytest.raises(UsageError, match=advice):
         SpecFile(Path("spec.yaml"), [override])
+
+
+NAMES = """beta loss_type loss_weights rpo_alpha cpo_alpha simpo_gamma gamma_beta_ratio label_smoothing pref_loss pref_ftx
+reward_funcs reward_weights reward_model num_generations generation_batch_size steps_per_generation scale_rewards lmbda
+temperature kd_alpha kd_temperature max_completion_length max_new_tokens max_length top_k teacher_model trl train
+system_prompt dataset_prompt_column accelerate_config disable_dropout gradient_accumulation_steps rl rlhf_type"""
+RECIPES = [TRL | {"beta": 1}, TRL | {"gamma_beta_ratio": 1}, GRPO, OPEN_R1, AXOLOTL_GRPO, SWIFT_GRPO, GKD, PAIRS, KD]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(RECIPES), st.dictionaries(st.sampled_from(NAMES.split()), VALUES | st.lists(VALUES, max_size=2)))
+def test_any_recipe_is_refused_or_has_an_outcome_for_every_key(recipe, more):
+    Path("a.yaml").write_text(yaml.safe_dump(recipe | more))
+    try:
+        ledger = convert(Path("a.yaml"))
+    except UsageError:
+        return
+    assert ledger.account()
+    assert all(setting.outcome in Outcome for setting in ledger.configs[0].settings)
