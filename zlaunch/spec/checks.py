@@ -206,9 +206,14 @@ def _key(dotted: str) -> Key:
 def _distill(spec: Spec) -> Problems:
     if not (distill := spec.distill):
         return
-    for name in ("max_new_tokens", "sampling_temperature"):
-        if getattr(distill, name) and not distill.on_policy:
-            yield ("distill", name), f"`distill.{name}` is for the student's own answers. Set `distill.on_policy`."
+    of_sampling = {
+        "distill.max_new_tokens": distill.max_new_tokens,
+        "distill.sampling_temperature": distill.sampling_temperature,
+        "train.cache_tokens": spec.train.cache_tokens != "auto",
+        "zero.gather_for_generation": spec.zero.gather_for_generation != "auto",
+    }
+    for key in () if distill.on_policy else filter(of_sampling.get, of_sampling):
+        yield _key(key), f"`{key}` is for the student's own answers. Remove it, or set `distill.on_policy`."
     if distill.on_policy == 1 and distill.ce_weight:
         yield ("distill", "ce_weight"), "`distill.ce_weight` is for the data's answers, and `on_policy: 1` uses none."
     if distill.on_policy == 1 and spec.data.train_on != "answers":

@@ -60,7 +60,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         where += f" of {spec.launch.nodes} machines"
     validation = f", and {len(task.validation):,} for validation" if task.validation else ""
     # A prompt's completions are not known yet.
-    trained = "" if task.examples.copies > 1 else f" with {int(task.examples.targets.sum()):,} trained {task.unit}"
+    trained = "" if task.activations.generation else f" with {int(task.examples.targets.sum()):,} trained {task.unit}"
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     times = 1 + plan.timetable.times_due(spec.eval.every, 0)
     evaluations = f", with {times:,} evaluations" if task.validation else ""
