@@ -79,7 +79,7 @@ def test_an_encoder_takes_texts_as_they_are_and_chats_once_it_has_a_template(tmp
         shown(chats)
     with pytest.raises(UsageError, match=r"with model.eos_token"):
         shown(chats, "model.chat_template=plain")
-    assert "Assistant: a</s>" in shown(chats, "model.chat_template=plain", "model.eos_token=</s>")
+    assert "Assistant:\na</s>" in shown(chats, "model.chat_template=plain", "model.eos_token=</s>")
 
 
 @pytest.mark.parametrize(

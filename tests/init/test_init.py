@@ -32,11 +32,12 @@ def test_the_spec_loads_and_the_commands_name_it(task, name, capsys):
     init(Path(name), task)
 
     words = shlex.split(capsys.readouterr().out.partition("Next:")[2])
-    assert (words[1::3][:4], len(words)) == (["plan", "rehearse", "train", "sample"], 13)
+    options = STARTERS[task].options  # A reward model is given answers, and its spec has no prompt to answer.
+    assert (words[1::3][:4], len(words)) == (["plan", "rehearse", "train", "sample"], 13 + len(options))
     assert Path(words[2]).samefile(name)
     assert not words[2].startswith("-")
     spec = SpecFile(Path(words[2])).spec
-    assert (spec.task, [spec.output], spec.eval.prompts) == (task, words[11:12], words[12:])
+    assert (spec.task, [spec.output], spec.eval.prompts) == (task, words[11:12], [] if options else words[12:])
     assert Path(spec.data.path[0]).parent.samefile(Path(name).parent)
     text = Path(name).read_text()
     schema = Path(name).parent / text.splitlines()[0].removeprefix("# yaml-language-server: $schema=")
@@ -60,7 +61,7 @@ def test_each_starter_trains_on_a_tiny_model(task, llama, pipeline_of):
     if task == "diffusion":
         small = [f"model={pipeline_of('sd')}", "data.resolution=16", "eval.inference_steps=2"]
     else:
-        small = [f"model={llama}", "train.epochs=null", "eval.max_new_tokens=2"]
+        small = [f"model={llama}", "train.epochs=null", *([] if task == "reward" else ["eval.max_new_tokens=2"])]
     job = jobs.forked(Path("a b/spec.yaml"), *small, "train.steps=2", "launch.device=cpu")
 
     assert job.output == Path("a b/runs/spec").resolve()

@@ -30,3 +30,8 @@ eval:
 
 export:
   merge: true               # also write base + LoRA as one model, in merged/, which any program loads as it is
+
+# zero:
+#   offload: all            # for a model that does not fit: `zlaunch plan` says whether it does
+# checkpoint:
+#   every: epoch
