@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support import grpo, heads, jobs, launchers, pages, rewarding, tasks, tiny
@@ -233,7 +233,7 @@ def test_an_encoder_gets_its_special_tokens_and_the_end_of_a_long_text(tmp_path,
 )
 def test_a_result_of_the_reward_task_is_a_reward_model(tmp_path, base, lora, as_chat):
     rows = rewarding.pairs(8, as_chat=as_chat)
-    training = rewarding.spec_of(tmp_path / "judge", base, rows, lora=lora, data_keys={"template": as_chat})
+    training = rewarding.spec_of(tmp_path, base, rows, lora=lora, data_keys={"template": as_chat})
     (tmp_path / "other.jinja").write_text(OTHER_TEMPLATE)
     result = jobs.forked(training, f"model.chat_template={tmp_path}/other.jinja").output / "model"
     tokenizer = AutoTokenizer.from_pretrained(result)
@@ -254,6 +254,18 @@ def test_a_result_of_the_reward_task_is_a_reward_model(tmp_path, base, lora, as_
     ] == pytest.approx(as_trained, abs=0.05)
     rehearsal = launchers.zlaunch("rehearse", spec)
     assert "The rehearsal passed" in rehearsal.stdout, rehearsal.stderr
+
+
+@torch.no_grad()
+def test_an_adapter_that_peft_saved_is_put_on_its_base(tmp_path, base):
+    config = LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = get_peft_model(rewarding.with_new_head(base, pad_token_id=tiny.EOS), config)
+    model.score.modules_to_save["default"].weight.normal_()
+    model.save_pretrained(tmp_path / "judge")
+    spec = spec_with(tmp_path / "job", base, [{"model": str(tmp_path / "judge")}])
+    chat = [{"role": "user", "content": "Q"}]
+    theirs = rewarding.scores(model, tiny.tokenizer(), [[*chat, {"role": "assistant", "content": one}] for one in ODD])
+    assert scored_alone(spec, chat, ODD)[0] == pytest.approx(theirs.tolist(), abs=1e-5)
 
 
 def test_what_is_no_reward_model_is_refused(tmp_path, base):
