@@ -145,9 +145,9 @@ def test_no_way_of_running_changes_the_result(tmp_path, llama, by_trl, has_lora,
 def test_the_model_starts_as_its_reference_and_learns(tmp_path, architecture, settings):
     base = tiny.save_model(tmp_path / "base", architecture)
     trl_oracle.with_lora(oracle.load(base), init_lora_weights=False).save_pretrained(tmp_path / "init")
-    data = tiny.save_rows(tmp_path / "rows.jsonl", TRAINING)
+    data, again = (tiny.save_rows(tmp_path / name, TRAINING) for name in ("rows.jsonl", "again.jsonl"))
     spec = jobs.write_spec(
-        tmp_path, base, data, 1, task="kto", data_keys={"eval": str(data)}, eval={"max_new_tokens": 2}
+        tmp_path, base, data, 1, task="kto", data_keys={"eval": str(again)}, eval={"max_new_tokens": 2}
     )
     job = jobs.forked(spec, *settings.format(init=tmp_path / "init").split())
 
