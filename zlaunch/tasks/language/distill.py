@@ -141,7 +141,7 @@ class Distill(LanguageTask):
     def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
         given = self._training_text if step else self._validation_text
         assert given
-        measures = {}
+        measures: dict[str, Mean] = {}
         if self._samples_in(step):
             answered, measures = self._answered(given, rows, step, runner)
         else:
@@ -276,7 +276,7 @@ def _columns(pairs: list[tuple[list[int], list[int]]]) -> dict[str, Any]:
 
 
 def _in_words(distill: DistillSpec) -> str:
-    words = {0: "the forward KL", 1: "the reverse KL"}.get(distill.beta, f"the JSD with beta {distill.beta:g}")
+    words = {0.0: "the forward KL", 1.0: "the reverse KL"}.get(distill.beta, f"the JSD with beta {distill.beta:g}")
     if distill.temperature != 1:
         words += f" at a temperature of {distill.temperature:g}"
     if distill.kl_weight != 1:

@@ -37,7 +37,7 @@ class Divergence:
     @property
     def bytes_per_logit(self) -> int:
         """The most that is alive for each logit of a chunk."""
-        return FP32 * {0: 4, 1: 5}.get(self.beta, 6)
+        return FP32 * {0.0: 4, 1.0: 5}.get(self.beta, 6)
 
 
 def logits_at_once(device: str) -> int:
