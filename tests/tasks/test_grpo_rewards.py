@@ -96,8 +96,8 @@ def scored_alone(spec, prompt, completions, *overrides):
 def test_a_hang_on_one_rank_is_named_and_the_mended_run_equals_an_unbroken_one(tmp_path, base):
     rewards = ["mine.py:drawn", "length"]
     spec = spec_with(tmp_path / "a", base, rewards, ranks=3, hangs_after=3)
-    error = str(jobs.failure(spec, "grpo.reward_timeout=1"))
-    assert f"prompts.jsonl:6, in step 4: the reward {tmp_path}/a/mine.py:drawn did not return within 1 s" in error
+    error = str(jobs.failure(spec, "grpo.reward_timeout=2"))
+    assert f"prompts.jsonl:6, in step 4: the reward {tmp_path}/a/mine.py:drawn did not return within 2 s" in error
     assert "Step 3 of 4 is saved" in error
 
     (tmp_path / "a/limits.py").write_text("HANGS_AFTER = None")

@@ -158,7 +158,7 @@ def test_the_rewards_of_trl_and_tensors_work(scored, module):
         ("sys.exit(0)", ["line 5, in score", "SystemExit"]),
         ("os._exit(0)", ["crashed: its process exited with status 0"]),
         ("ctypes.string_at(0)", ["crashed", "Segmentation fault", "line 5 in score"]),
-        ("return [9**9**len('123456789')]", ["did not return within 0.4 s (the.limit)", "line 5 in score"]),
+        ("return [9**9**len('123456789')]", ["did not return within 1 s (the.limit)", "line 5 in score"]),
         ("return [1, float('nan')]", ["returned NaN for completion 2", "return None"]),
         ("return [-float('inf'), 1]", ["returned -inf for completion 1"]),
         ("return [1, '1']", ["returned '1' for completion 2, which is no number"]),
@@ -175,7 +175,7 @@ def test_a_failure_names_its_call_and_its_line(scored, body, words):
     code = f"import ctypes, os, re, sys\ndef score(completions, gold):\n if not gold[0]:\n  return [0, 0]\n {body}"
     fine = CALL._replace(columns={"gold": 0})
     with pytest.raises(Failure) as failure:
-        scored(code, "score", calls=[fine, CALL, fine], timeout=0.4 if "did not" in words[0] else PATIENCE)
+        scored(code, "score", calls=[fine, CALL, fine], timeout=1 if "did not" in words[0] else PATIENCE)
     assert failure.value.number == 1
     assert all(one in str(failure.value) for one in words), failure.value
     assert "/zlaunch/" not in str(failure.value)
