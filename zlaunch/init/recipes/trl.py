@@ -46,8 +46,8 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 # The code of SimPO's paper has a trainer of its own, whose margin is a share of beta.
 SIMPO_PAPER = {"beta": 2, "gamma_beta_ratio": 0.25, "cpo_alpha": 0, "learning_rate": 5e-5, "bf16": False}
 # GRPO's defaults have changed. Each release here has keys that later ones lack, or is the one that open-r1 pins.
-_OLDER = {"max_completion_length": 256, "use_bias_correction_kl": False}
-RELEASES = {
+_OLDER: dict[str, Any] = {"max_completion_length": 256, "use_bias_correction_kl": False}
+RELEASES: dict[str, tuple[str, dict[str, Any]]] = {
     "0.18": ("dataset_prompt_column system_prompt", _OLDER | {"beta": 0.04, "loss_type": "bnpo", "bf16": False}),
     "0.15": ("vllm_device", _OLDER | {"beta": 0.04, "loss_type": "grpo", "temperature": 0.9, "bf16": False}),
     "0.25": ("max_prompt_length use_liger_loss torch_dtype", _OLDER),
@@ -106,7 +106,7 @@ def _task(recipe: Recipe) -> None:
     if name == "cpo":  # Of its losses, zlaunch has one.
         name = "simpo" if recipe["loss_type"].word == "simpo" else name
     if name not in objectives.TASKS:
-        advice = "" if recipe.verb else " If it is for one of those, give --task."
+        advice = "" if recipe.verb or recipe.source.task else " If it is for one of those, give --task."
         recipe.stop(f"it seems to be for {name}, and zlaunch has {OBJECTIVES}.{advice}")
     objectives.choose(recipe, name, **{"learning_rate": 1e-6} | OWN_DEFAULTS.get(name, {}) | own)
     if not recipe.verb and not recipe.source.task:
