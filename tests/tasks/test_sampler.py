@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -16,7 +17,9 @@ from tests.tasks.test_padded_rows import rows_of
 from zlaunch.adapters.fused import fuse_loras
 from zlaunch.errors import ZlaunchError
 from zlaunch.tasks.language import grpo as grpo_task
+from zlaunch.tasks.language.export import COMPONENT
 from zlaunch.tasks.language.lean_layers import lean_layers, packed_bytes
+from zlaunch.tasks.language.memory import generation_sizes
 from zlaunch.tasks.language.model_sampler import ModelSampler
 from zlaunch.tasks.language.sampler import Group, Sampling
 from zlaunch.training.loop import train_rank
@@ -110,7 +113,8 @@ class OwnCopy:
 
     def __init__(self, folder, lora):
         self.model = AutoModelForCausalLM.from_pretrained(folder)
-        self.root = torch.nn.ModuleDict({"model": peft.get_peft_model(self.model, lora) if lora else self.model}).eval()
+        module = peft.get_peft_model(self.model, lora) if lora else self.model
+        self.root = torch.nn.ModuleDict({COMPONENT: module}).eval()
 
     def sample(self, groups, sampling, weights):
         for name, tensor in weights:
@@ -175,3 +179,20 @@ def test_a_gpu_gives_the_same_completions_though_it_sees_late_that_a_row_has_end
     sampling = SAMPLING._replace(max_new_tokens=20)
     expected = one_by_one(model, TOKENIZER, groups, sampling)
     assert sampled(model.cuda(), groups, sampling, torch.device("cuda", 0))[0] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "deepseek_v3", "lfm2", "openai-gpt"])
+@pytest.mark.parametrize("share", [1, 0.3])
+def test_the_plan_counts_what_a_gpu_holds(architecture, share):
+    model = model_of(architecture, settings={"head_dim": 16} if architecture == "llama" else None).cuda()
+    spec = SimpleNamespace(train=SimpleNamespace(precision="fp32"), launch=SimpleNamespace(device="cuda"))
+    sizes = generation_sizes(model, spec, 60, 24, prompts=4, generations=4)
+    tokens = int(share * sizes.tokens)
+    run = partial(sampled, model, sampling=Sampling(24, [], top_p=0.9), device=model.device, cache_tokens=tokens)
+    run(groups_of(2, generations=1))  # A real GPU now has its libraries' workspaces.
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run(groups_of(60, 60, 59, 60, generations=4))
+    ratio = (sizes.fixed + tokens * sizes.per_token) / (torch.cuda.max_memory_allocated() - before)
+    assert 1 <= ratio < 0

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Protocol
 
@@ -135,13 +136,14 @@ class StockCache:
         self._model = model
         self._padding = padding
         self._device = device
-        # The others need neither a mask nor positions, and some read them in a way of their own.
-        wanted = {"logits_to_keep", *(("attention_mask", "position_ids") if _is_among(model, PADDABLE) else ())}
+        # The others need no positions, and some count them in a way of their own.
+        wanted = {"logits_to_keep", "position_ids"} if _is_among(model, PADDABLE) else {"logits_to_keep"}
         self._takes = wanted.intersection(inspect.signature(model.forward).parameters)
 
     def start(self, prompts: list[list[int]], owners: list[int], steps: int) -> Tensor:
         lengths = [len(prompt) for prompt in prompts]
         self._length = max(lengths)
+        self._is_padded = min(lengths) < self._length
         self._cache = DynamicCache(config=self._model.config)
         for number, layer in enumerate(self._cache.layers):
             if type(layer) is DynamicLayer:
@@ -149,7 +151,7 @@ class StockCache:
         inputs = text_inputs(prompts, self._padding, self._device, side="left")
         self._mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
         self._positions = self._mask.cumsum(1).sub_(1).clamp_(min=0)
-        with padded_attention(self._model, lengths) if min(lengths) == self._length else nullcontext():
+        with nullcontext() if self._is_padded else padded_attention(self._model, lengths):
             logits = self._logits(inputs["input_ids"])
         self.keep(owners)
         return logits[upload(torch.tensor(owners), self._device)]
@@ -166,12 +168,16 @@ class StockCache:
 
     def _logits(self, tokens: Tensor) -> Tensor:
         end = self._length
-        positions = self._positions[:, end - tokens.shape[1] : end]
-        optional = {"attention_mask": self._mask[:, :end], "position_ids": positions, "logits_to_keep": 1}
+        optional = {"position_ids": self._positions[:, end - tokens.shape[1] : end], "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in self._takes}
-        return self._model(input_ids=tokens, **inputs, cache=self._cache, use_cache=True, return_dict=True).logits[
-            :, -1
-        ]
+        inputs |= {"input_ids": tokens, "attention_mask": self._mask[:, :end] if self._is_padded else None}
+        with masks_from(_padded_mask) if self._is_padded else nullcontext():
+            return self._model(**inputs, cache=self._cache, use_cache=True, return_dict=True).logits[:, -1]
+
+
+def _padded_mask(stock: Callable[..., Any], settings: dict[str, Any]) -> Any:
+    """transformers would wait for the device at each token, to find out whether there is padding."""
+    return stock(**settings | {"allow_is_causal_skip": False})
 
 
 class _PreallocatedLayer(DynamicLayer):
