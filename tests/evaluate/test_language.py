@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from tests.support import heads, jobs, launchers, oracle, sweeps, tiny
+from tests.support import heads, jobs, launchers, oracle, sweeps, tiny, vision
 from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.run.folder import RunFolder
 
@@ -175,6 +175,21 @@ def test_so_do_rows_that_were_held_out_only_after_a_resume(tmp_path, llama, data
     jobs.forked(spec, "train.steps=1")
     job = jobs.forked(spec, "train.steps=2", "data.eval=2", accept_changes=True)
     assert "Up to step 1," in evaluated(job.output)["notes"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("loss", ["sigmoid", "orpo"])
+def test_pairs_with_and_without_images_have_the_losses_of_their_run(tmp_path, evaluated, loss):
+    base = vision.save_model(tmp_path / "base", "llava")
+    vision.save_rows(tmp_path)
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no" * 2} for row in tiny.rows(7)]
+    pairs[::2] = [pair | {"image": "a.png"} for pair in pairs[::2]]
+    held_out = {"eval": str(tiny.save_rows(tmp_path / "held.jsonl", pairs[4:]))}
+    keys = {"task": "dpo", "train": {"loss": loss}, "data_keys": held_out, "eval": {"max_new_tokens": 2}}
+    spec = jobs.write_spec(tmp_path, base, tiny.save_rows(tmp_path / "pairs.jsonl", pairs[:4]), ranks=1, **keys)
+    job = jobs.forked(spec)
+
+    assert losses(evaluated(spec, "base", job.output)) == pytest.approx(losses_of_the_run(job), rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["full", sweeps.sweep("lora.init")])

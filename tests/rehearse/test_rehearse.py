@@ -96,6 +96,19 @@ def test_dpo_of_a_mixture_of_experts_in_full(tmp_path, rows):
     assert "Samples, since there are no eval.prompts" in out
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("loss", ["ipo", "orpo"])
+def test_pairs_with_images(tmp_path, loss):
+    base = vision.save_model(tmp_path / "base", "llava")
+    vision.save_rows(tmp_path)
+    pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " no"} for row in tiny.rows(7)]
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", [*pairs, pairs[0] | {"image": "a.png"}])
+    out = rehearsed(jobs.write_spec(tmp_path, base, data, task="dpo", train=ADAM | {"loss": loss}, eval=ASKS))
+
+    assert "to the weights of the uninterrupted run" in out
+    assert "it answers a prompt about an image" in out
+
+
 def test_a_quantized_vision_language_model_sees_the_rows_images(tmp_path):
     base = vision.save_model(tmp_path / "base", "llava")
     data, _ = vision.save_rows(tmp_path)

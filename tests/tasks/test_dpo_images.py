@@ -10,7 +10,7 @@ import trl
 from PIL import Image
 from transformers import AutoProcessor
 
-from tests.support import jobs, oracle, tiny, trl_oracle, vision
+from tests.support import jobs, launchers, oracle, tasks, tiny, trl_oracle, vision
 from tests.support.sweeps import sweep
 from zlaunch.errors import UsageError
 
@@ -123,6 +123,27 @@ def test_orpo_trains_only_the_prompts_that_have_no_image(tmp_path, model_of, pai
         each = torch.nn.functional.cross_entropy(logits, inputs.input_ids[0, 1:], reduction="none")
         losses.append(each[-len("no.") :] if row["images"] else each)  # a token for each byte, and the end
     assert job.column("sft_loss") == pytest.approx([torch.cat(losses).mean().item()], rel=1e-5)
+
+
+def test_the_plan_traces_the_tower_on_both_sides_images(tmp_path, model_of, pairs):
+    spec = jobs.write_spec(tmp_path, model_of("gemma3"), pairs, task="dpo")
+    frozen, trained = (
+        tasks.checked_task(spec, f"train.components={parts}")[0].activations
+        for parts in ("language_model", ",".join(EVERYTHING))
+    )
+    assert not (frozen.guessed or trained.guessed)
+    assert trained.kept > frozen.kept
+
+
+@pytest.mark.sweep
+def test_zlaunch_data_shows_the_images_on_both_sides(tmp_path, model_of, pairs):
+    spec = jobs.write_spec(tmp_path, model_of("llava"), pairs, task="dpo")
+    shown = launchers.zlaunch("data", spec, "--rows", "8").stdout
+
+    chosen, rejected = shown.split("(rejected)")
+    assert "[[a fox<|end|>]]" in chosen
+    assert "[[hen<|end|>]]" in rejected
+    assert chosen.count("<image>") == rejected.count("<image>") > 0
 
 
 def identity(spec, *overrides):

@@ -60,7 +60,8 @@ def pairs(tmp_path):
         sweep("simpo", {"rank": 3}, "launch.processes=3 train.gradient_checkpointing=true"),
         sweep("rpo", None, "launch.processes=3 zero.offload=all"),
         pytest.param("orpo", {"rank": 3}, ON_GPUS, marks=pytest.mark.gpu),
-        pytest.param("ipo", None, ON_GPUS, marks=pytest.mark.gpu),
+        pytest.param("ipo", None, ON_GPUS, marks=[pytest.mark.gpu, pytest.mark.sweep]),
+        pytest.param("cpo-simpo", None, ON_GPUS, marks=[pytest.mark.gpu, pytest.mark.sweep]),
     ],
 )
 def test_each_objective_equals_trls(tmp_path, llama, pairs, objective, lora, settings):
@@ -155,6 +156,18 @@ def test_a_key_of_another_loss_is_refused(tmp_path, llama, pairs, loss, setting)
     spec = jobs.write_spec(tmp_path, llama, pairs, task="dpo", train={"loss": loss})
     with pytest.raises(UsageError, match=rf"`train\.{setting.split('=')[0]}` has no meaning for `train\.loss: {loss}`"):
         SpecFile(spec, [f"train.{setting}"])
+
+
+@pytest.mark.sweep
+def test_a_resumed_orpo_run_equals_an_unbroken_one_with_steps_sized_by_tokens(tmp_path, llama, pairs):
+    train = {"loss": "orpo", "batch_size": None, "batch_tokens": 150, "ema": 0.5}
+    spec = jobs.write_spec(tmp_path, llama, pairs, 1, task="dpo", train=train)
+    unbroken = jobs.forked(spec, "train.steps=3", f"output={tmp_path / 'unbroken'}")
+    jobs.forked(spec, "train.steps=1")
+
+    resumed = jobs.forked(spec, "train.steps=3", "launch.processes=3")
+    assert resumed.summary["resumed_from"] == 1
+    assert resumed.column("loss") == pytest.approx(unbroken.column("loss"), rel=1e-5)
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", sweep("orpo")])
