@@ -40,7 +40,7 @@ class Limit(BaseModel):
     free_bytes: int = Field(gt=0)  # on each, at the time
     planned_bytes: int = Field(gt=0)  # what the job is planned for instead
     resident: float = Field(ge=0, le=1)  # the most that `zero.resident: auto` keeps gathered
-    cache_tokens: int | None = Field(None, gt=0)  # the most that `train.cache_tokens: auto` is
+    cache_tokens: int | None = Field(default=None, gt=0)  # the most that `train.cache_tokens: auto` is
     gathers: bool = True  # whether `zero.gather_for_generation: auto` may
     long_rows: LongRows = LongRows()  # the cheapest values that are still worth trying
 
