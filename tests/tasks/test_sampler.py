@@ -182,7 +182,7 @@ def test_a_gpu_gives_the_same_completions_though_it_sees_late_that_a_row_has_end
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["llama", "deepseek_v3", "lfm2", "openai-gpt"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "minicpm3", "mixtral", "lfm2", "openai-gpt"])
 @pytest.mark.parametrize("share", [1, 0.3])
 def test_the_plan_counts_what_a_gpu_holds(architecture, share):
     model = model_of(architecture, settings={"head_dim": 16} if architecture == "llama" else None).cuda()
@@ -195,4 +195,4 @@ def test_the_plan_counts_what_a_gpu_holds(architecture, share):
     torch.cuda.reset_peak_memory_stats()
     run(groups_of(60, 60, 59, 60, generations=4))
     ratio = (sizes.fixed + tokens * sizes.per_token) / (torch.cuda.max_memory_allocated() - before)
-    assert 1 <= ratio < 0
+    assert 1 <= ratio < 5

@@ -19,6 +19,7 @@ from zlaunch.tasks.language.export import COMPONENT
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.lean_layers import packed_bytes
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
+from zlaunch.tasks.language.packing import QUERIES_AT_ONCE
 from zlaunch.tasks.language.padded_rows import has_no_square_masks
 from zlaunch.tasks.language.rope import same_rope_until
 from zlaunch.tasks.language.shape import Shape
@@ -27,6 +28,8 @@ from zlaunch.tensors.reader import PRECISIONS
 
 LONGEST_TRACED = 2048  # Masks are really computed, and grow with the square of the length.
 MOST_PATCHES_PER_TOKEN = 16
+# Without gradients, transformers copies each token's experts where that is quicker than a grouped product.
+MOST_EXPERT_COPIES = 1_200_000_000  # the bytes at which it no longer is, by its estimate for an H100
 SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 ImageRows = tuple[list[list[int]], ExtraInputs]
@@ -133,15 +136,19 @@ def generation_sizes(
     row = config.vocab_size * (dtype.itemsize + 6 * FP32) + (layers + 1) * state * FP32
     # Without a cache, or once the rotary frequencies change, each completion is read as a prompt of its own.
     rereads = decoder is Uncached or same_rope_until(model, 1) < longest
-    prefill = (8 * width + 3 * inner_width) * dtype.itemsize
+    prefill = ((8 + 3 * setting("num_experts_per_tok")) * width + 3 * inner_width) * dtype.itemsize
+    scores = heads * 3 * FP32 if attention_implementation(config).startswith("eager") else 0
     if rereads or decoder is not SharedPrefix:
-        is_eager = attention_implementation(config).startswith("eager")
-        prefill += (longest if rereads else longest_prompt) * (heads * 3 * FP32 if is_eager else 1 + dtype.itemsize)
+        prefill += (longest if rereads else longest_prompt) * (scores or 1 + dtype.itemsize)
+    # A batch may begin and end inside a group.
+    fixed = longest_prompt * (2 * prefill + min(longest_prompt, QUERIES_AT_ONCE) * scores)
+    if setting("num_experts_per_tok") and spec.launch.device == "cuda":
+        most_in_a_call = prompts * (generations * longest if rereads else max(longest_prompt, generations))
+        fixed += min(most_in_a_call * 3 * width * inner_width * dtype.itemsize, MOST_EXPERT_COPIES)
     group = longest_prompt * (1 if decoder is SharedPrefix else generations) + generations * max_new_tokens
     return GenerationSizes(
         COMPONENT,
-        # A batch may begin and end inside a group.
-        fixed=2 * longest_prompt * prefill + packed_bytes(model, dtype, torch.device(spec.launch.device)),
+        fixed=fixed + packed_bytes(model, dtype, torch.device(spec.launch.device)),
         per_token=token + math.ceil(row / max_new_tokens + prefill * (1 if rereads else longest_prompt / group)),
         least_tokens=longest,
         tokens=prompts * group,

@@ -21,7 +21,7 @@ class Completion(NamedTuple):
 
 class Sampling(NamedTuple):
     max_new_tokens: int
-    stop_tokens: Sequence[int]
+    stop_tokens: Sequence[int]  # all of them, since a sampler adds none of the model's
     temperature: float = 1
     top_p: float = 1
     top_k: int = 0
@@ -32,5 +32,6 @@ class Sampler(Protocol):
     def sample(self, groups: Sequence[Group], sampling: Sampling, weights: TensorStream) -> list[list[Completion]]:
         """Each group's completions. All ranks give the same groups, and get all the completions.
 
+        A completion depends only on the weights, the prompt, the key and its number in the group.
         A sampler that has its own copy of the model, as a server does, first exhausts `weights` on every rank.
         """
