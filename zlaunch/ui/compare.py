@@ -74,7 +74,7 @@ class Comparison:
         settings = {run: dict(flat(stored_spec(record["spec"]).as_written())) for run, record in records.items()}
         keys = _differing(list(settings.values()))
         self.rows: list[Row] = []
-        self._latest: list[dict[str, float | None]] = []
+        self._latest: list[dict[str, float]] = []
         self._curves: list[dict[str, charts.Curve]] = []
         for run, values in settings.items():
             self._read(run, {key: values.get(key) for key in keys})
