@@ -365,7 +365,8 @@ def test_another_tools_key_in_a_spec_gets_our_name(override, advice):
 NAMES = """beta loss_type loss_weights rpo_alpha cpo_alpha simpo_gamma gamma_beta_ratio label_smoothing pref_loss
 reward_funcs reward_weights reward_model num_generations generation_batch_size steps_per_generation scale_rewards lmbda
 temperature kd_alpha kd_temperature max_completion_length max_new_tokens max_length top_k teacher_model trl train
-system_prompt dataset_prompt_column accelerate_config disable_dropout gradient_accumulation_steps rl rlhf_type pref_ftx"""
+system_prompt dataset_prompt_column accelerate_config disable_dropout gradient_accumulation_steps rl rlhf_type
+pref_ftx"""
 RECIPES = [TRL | {"beta": 1}, TRL | {"gamma_beta_ratio": 1}, GRPO, OPEN_R1, AXOLOTL_GRPO, SWIFT_GRPO, GKD, PAIRS, KD]
 
 
