@@ -451,7 +451,7 @@ class TrainSpec(Section):
     whose first frame is given, and left out of the loss. Default: 0, or 1 if its pipeline is an image-to-video one."""
     beta: Positive | None = None
     """A higher one keeps the model nearer to its reference. For `orpo` it weights the odds ratio, and for `simpo` it
-    scales the rewards. Default: 0.1; 2 for `simpo`."""
+    scales the rewards, and is 2 by default. Default: 0.1."""
     loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
     """[The loss of a pair](preferences.md#dpo): `sigmoid`, `ipo`, `orpo` or `simpo`. The last two need no reference."""
     margin: Amount | None = None
@@ -459,7 +459,7 @@ class TrainSpec(Section):
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """For `sigmoid` and `simpo`: the share of the pairs that are taken to be the wrong way round."""
     sft_weight: Amount = 0.0
-    """Adds this much of the chosen answers' cross-entropy to the loss. Default: 0; 1 for `orpo`."""
+    """Adds this much of the chosen answers' cross-entropy to the loss. For `orpo`, the default is 1."""
     sft_prompts: bool = True
     """For `orpo`: that cross-entropy covers the prompts too, as TRL's does."""
     desirable_weight: Amount = 1.0
