@@ -114,16 +114,16 @@ def spec_of(workload: str, given: argparse.Namespace, scratch: Path) -> dict[str
     if len(taken) < rows:
         raise SystemExit(f"{given.steps} steps need {rows} rows, and {given.data} has {len(taken)}.")
     model = str(Path(given.model).resolve()) if Path(given.model).exists() else given.model
-    data: dict[str, Any] = {"path": str(scratch / "rows.jsonl"), "shuffle": False}
+    data: dict[str, Any] = {"path": str(scratch / "rows.jsonl"), "shuffle": False, "template": False}
     if workload == "grpo":
-        chats = [{"prompt": [{"role": "user", "content": json.loads(line)["prompt"]}]} for line in taken]
-        (scratch / "rows.jsonl").write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
+        prompts = (json.dumps({"prompt": json.loads(line)["prompt"]}) + "\n" for line in taken)
+        (scratch / "rows.jsonl").write_text("".join(prompts))
         rewards = [f"{__package__}.reward:mean_token"]
         grpo = {"rewards": rewards, "generations": GENERATIONS, "max_new_tokens": given.new_tokens}
         train["micro_batch_size"] = given.completions
         return spec | {"task": "grpo", "model": model, "data": data, "grpo": grpo}
     (scratch / "rows.jsonl").write_text("".join(taken))
-    return spec | {"task": "sft", "model": model, "data": data | {"max_length": 512, "template": False}}
+    return spec | {"task": "sft", "model": model, "data": data | {"max_length": 512}}
 
 
 def row(name: str, timing: Timing, generates: bool) -> str:
