@@ -15,7 +15,8 @@ from zlaunch.models.pretrained import Pretrained
 from zlaunch.progress import Progress
 from zlaunch.spec.schema import LoraSpec
 from zlaunch.tasks.base import CPU
-from zlaunch.tasks.language.loss import LoadBalancing, TokenLosses
+from zlaunch.tasks.language.balancing import LoadBalancing
+from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.sft import Sft
 
 # Their routers are: a bare weight that peft targets, twice; holders of a Linear, three times; a Linear itself.

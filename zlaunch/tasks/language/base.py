@@ -28,10 +28,11 @@ from zlaunch.spec.schema import Auto
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs, Task
 from zlaunch.tasks.language import data, kernels
+from zlaunch.tasks.language.balancing import AUX_LOSS, LoadBalancing
 from zlaunch.tasks.language.export import COMPONENT, LanguageExport
 from zlaunch.tasks.language.generation import Generator, Prompt, Question
 from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
-from zlaunch.tasks.language.loss import AUX_LOSS, ExtraInputs, LoadBalancing, TokenLosses, is_likeliest
+from zlaunch.tasks.language.loss import ExtraInputs, TokenLosses, is_likeliest
 from zlaunch.tasks.language.memory import Trial, activations, sampling_bytes
 from zlaunch.tasks.language.model import LANGUAGE_MODEL, build, generate, image_inputs, text_inputs
 from zlaunch.tasks.language.norms import fuse_norms

@@ -1,4 +1,4 @@
-"""The losses of any causal language model: cross-entropy for each token, and a mixture of experts' load balancing.
+"""The cross-entropy of each token, or another score of its logits, for any causal language model.
 
 No work is spent on padding or on logits that have no label. The head and the cross-entropy are fused and run in
 chunks, so that tokens x vocabulary never exists whole.
@@ -17,25 +17,21 @@ from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
-from zlaunch.adapters.inject import routers_in
 from zlaunch.adapters.token_rows import TokenRows
-from zlaunch.api import Batch
-from zlaunch.errors import UsageError
-from zlaunch.models.component import trains
-from zlaunch.tasks.base import CPU, FP32, Activations
+from zlaunch.tasks.base import CPU
 from zlaunch.tasks.language.kernels import AttentionKernels
 from zlaunch.tasks.language.model import logits_of, padded, text_inputs
 from zlaunch.tasks.language.packing import packed_inputs
 from zlaunch.tasks.language.padded_rows import padded_attention
 from zlaunch.tasks.language.rope import padded_rope
-from zlaunch.tasks.language.split_rows import sums_by_row, token_bounds
+from zlaunch.tasks.language.split_rows import token_bounds
 from zlaunch.tasks.sequence_parallel import ALONE, SequenceGroup
 from zlaunch.tensors.upload import upload
 
 ExtraInputs = Callable[[torch.Tensor], dict[str, Any]]  # those of the images, for a micro-batch's padded tokens
 
 LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
-AUX_LOSS = "aux_loss"  # the load-balancing loss, in metrics.jsonl
+_MASKED = -1e4  # It stands for a logit of -inf, whose product with its probability would be NaN.
 _TINY = 2.0**-20
 _HUGE = 2.0**60
 
@@ -80,7 +76,7 @@ class Head:
     def logits(self, tokens: slice, vocabulary: slice) -> torch.Tensor:
         """A new fp32 tensor. A head with `added` must be asked for all of the vocabulary."""
         if self.weight is None:
-            return self.hidden[tokens, vocabulary].to(torch.float32, copy=True)
+            return self.hidden[tokens, vocabulary].to(torch.float32, copy=True).clamp_(min=_MASKED)
         bias = None if self.bias is None else self.bias[vocabulary]
         logits = _linear(self.hidden[tokens], self.weight[vocabulary], bias).float()
         if self.added is not None and self.ids is not None:
@@ -344,116 +340,3 @@ def _chunks(count: int, width: int, like: torch.Tensor) -> Iterator[tuple[slice,
     logits = raw if raw.dtype == torch.float32 else torch.empty_like(raw, dtype=torch.float32)
     for start in range(0, count, size):
         yield slice(start, start + size), raw[: count - start], logits[: count - start]
-
-
-class LoadBalancing:
-    """The auxiliary loss of a mixture of experts. `weight` is `train.router_aux_loss`; at 0, this does nothing.
-
-    It is computed for each sequence alone. transformers computes it over a micro-batch, so there it depends on how a
-    step's rows are split.
-    """
-
-    def __init__(self, model: PreTrainedModel, weight: float | None, packs: bool) -> None:
-        modules = dict(model.named_modules())
-        self._routers = [modules[name] for name in routers_in(modules)]
-        self._decoder = model.get_decoder()
-        self._top_k = _setting(model, "num_experts_per_tok")
-        self._packs = packs
-        self._passes: list[tuple[Any, list[torch.Tensor]]] = []  # each one's examples and router logits
-        # Doge's logits are for halves of keys, not for experts.
-        has_logits = "router_logits" in getattr(self._decoder, "can_record_outputs", {})
-        is_possible = self._routers and self._top_k and has_logits and model.config.model_type != "doge"
-        if weight and not is_possible:
-            raise UsageError("this model gives no router logits to balance. Remove it.", "train.router_aux_loss")
-        if weight is None and is_possible and any(map(trains, self._routers)):
-            weight = _setting(model, "router_aux_loss_coef") or _setting(model, "aux_loss_coef")
-        self.weight = float(weight or 0)
-
-    def added_to(self, activations: Activations, itemsize: int) -> Activations:
-        """Adds the routers' logits and their fp32 softmax, which are kept even under gradient checkpointing."""
-        if not self.weight:
-            return activations
-        experts = sum(
-            max((len(weight) for weight in router.parameters() if weight.ndim == 2), default=0)
-            for router in self._routers
-        )
-        extra = experts * (itemsize + FP32)
-        checkpointed = activations.checkpointed and activations.checkpointed + extra
-        tiled = activations.tiled and self.added_to(activations.tiled, itemsize)
-        return replace(activations, kept=activations.kept + extra, checkpointed=checkpointed, tiled=tiled)
-
-    @contextmanager
-    def recording(self, batch: Batch) -> Iterator[None]:
-        """Keeps each router's logits from the one call of the model on `batch` inside, if that call trains."""
-        if not self.weight or not torch.is_grad_enabled():
-            yield
-            return
-        recorded: list[torch.Tensor] = []
-
-        def ask(_decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-            return args, kwargs | {"output_router_logits": True}
-
-        def take(_decoder: nn.Module, _args: Any, output: Any) -> Any:
-            recorded.extend(logits for logits in output.router_logits if logits is not None)
-            return replace(output, router_logits=None)  # The model would compute its own loss from them.
-
-        with (
-            self._decoder.register_forward_pre_hook(ask, with_kwargs=True),
-            self._decoder.register_forward_hook(take, prepend=True),
-        ):
-            yield
-        self._passes.append((batch.examples, recorded))
-
-    def with_aux_loss(
-        self, task_loss: Callable[[], torch.Tensor], batch: Batch, group: SequenceGroup = ALONE
-    ) -> torch.Tensor:
-        """`task_loss()`, plus the balancing loss of the pass that it records. A sequence has its share of the targets.
-
-        That term has the gradient of the weighted loss and the value 0, so `loss` stays comparable with `eval_loss`.
-        """
-        try:
-            loss = task_loss()
-            passes = self._passes
-        finally:
-            self._passes = []  # They hold the graph, also of a pass that ran out of memory.
-        if not self.weight or not torch.is_grad_enabled():
-            return loss
-        if len(passes) != 1:  # Several may be parts of the batch or repeats of it, which would be weighted differently.
-            raise UsageError(
-                f"it needs the task's `loss` to call `token_losses` once with gradients, not {len(passes)} times. "
-                "Change the task, or set this to 0.",
-                "train.router_aux_loss",
-            )
-        examples, recorded = passes[0]
-        if not recorded:
-            return loss
-        by_example = zip(examples["targets"], examples["lengths"], strict=True)
-        shares = [targets / len(lengths) for targets, lengths in by_example for _ in lengths]
-        losses = self._of_each_row(recorded, [length for lengths in examples["lengths"] for length in lengths], group)
-        total = (losses * torch.tensor(shares).to(losses, non_blocking=True)).sum()
-        batch.measured[AUX_LOSS] = total.detach()
-        return loss + self.weight * (total - total.detach())
-
-    def _of_each_row(self, recorded: list[torch.Tensor], lengths: list[int], group: SequenceGroup) -> torch.Tensor:
-        """The Switch Transformer's loss, with all layers pooled as transformers pools them."""
-        experts = recorded[0].shape[-1]
-        probabilities = torch.zeros_like(recorded[0], dtype=torch.float32).view(-1, experts)
-        choices = torch.zeros_like(probabilities)
-        for logits in (layer.reshape(-1, experts) for layer in recorded):
-            probabilities = probabilities + logits.softmax(-1, dtype=torch.float32)
-            choices += torch.zeros_like(choices).scatter_(1, logits.detach().topk(self._top_k).indices, 1.0)
-
-        def mean_of_each_row(values: torch.Tensor) -> torch.Tensor:
-            if self._packs:
-                sums = sums_by_row(values, lengths, group)
-            else:
-                rows = zip(values.split(max(lengths)), lengths, strict=True)
-                sums = torch.stack([row[:length].sum(0) for row, length in rows])
-            return sums / (torch.tensor(lengths)[:, None] * len(recorded)).to(sums, non_blocking=True)
-
-        return experts * (mean_of_each_row(probabilities) * mean_of_each_row(choices)).sum(1)
-
-
-def _setting(model: PreTrainedModel, name: str) -> Any:
-    """A setting of the model, or else of its config. Some configs know it by another name."""
-    return getattr(model, name, None) or getattr(model.config.get_text_config(), name, None)
