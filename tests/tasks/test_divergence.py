@@ -92,3 +92,32 @@ def test_the_teacher_may_give_whole_logits(kind):
 @pytest.mark.parametrize("kind", ["frozen", "trains", "rows"])
 def test_it_works_in_bf16(kind):
     compare(Divergence(0.5, 1, 1, 0.1), kind, (37, 41), PLAIN, dtype=torch.bfloat16, tolerance=0.03)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+def test_in_fp16_a_large_vocabularys_gradient_does_not_underflow(monkeypatch, beta, trains):
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1 << 20)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(3, 8).half(), torch.randn(150_000, 8).half()
+    teacher = Head(hidden + 0.2 * torch.randn_like(hidden), weight, torch.zeros(len(weight)).half())
+    student = Head(hidden.requires_grad_(), weight.clone().requires_grad_(trains), teacher.bias)
+    loss_scale = 2.0**16
+
+    ours = Divergence(beta, 10)(teacher, student, torch.arange(3))[:, 0]
+    theirs = GKDTrainer.generalized_jsd_loss(whole_logits(student), whole_logits(teacher), None, beta, 10, "sum")
+    ours, theirs = (torch.autograd.grad(one.sum() * loss_scale, hidden)[0].float() for one in (ours, theirs))
+    assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+
+
+@pytest.mark.parametrize("masked", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_tokens_that_both_models_mask_are_left_out(beta, masked):
+    torch.manual_seed(0)
+    guessed, taught = torch.randn(TOKENS, 30, requires_grad=True), torch.randn(TOKENS, 30)
+    teacher, student = (Head(torch.nn.functional.pad(one, (0, 7), value=masked)) for one in (taught, guessed))
+
+    ours = Divergence(beta, 0.5)(teacher, student, torch.arange(TOKENS))[:, 0].sum()
+    theirs = GKDTrainer.generalized_jsd_loss(guessed, taught, None, beta, 0.5, "sum")
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(one, guessed) for one in (ours, theirs)))

@@ -16,6 +16,7 @@ from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, Head
 
 MEASURES = ("kl", "cross_entropy", "agreement")
 SHRINK = 4  # A chunk has this many times fewer logits than one of the cross-entropy, and so takes about as much memory.
+FP16_SUM = 1024  # what the sizes of a token's derivatives add up to while they are in fp16
 ALL = slice(None)
 
 
@@ -112,6 +113,7 @@ class _ChunkedDivergence(torch.autograd.Function):
         totals = hidden.new_empty(len(_Totals._fields), len(hidden), dtype=torch.float32)
         slopes = torch.empty_like(hidden) if at_hand else None
         added_grad = torch.empty_like(added) if at_hand and added is not None else None
+        units = hidden.new_ones(len(hidden), 1, dtype=torch.float32)  # of each token's `slopes` and `added_grad`
 
         def work_on(part: slice) -> None:  # A chunk's tensors are freed before the next one's are made.
             taught = teacher.logits(part, slice(0, shared))
@@ -131,7 +133,11 @@ class _ChunkedDivergence(torch.autograd.Function):
                 return
             of_kl = comparison.slopes(own, divergence.kl_weight / divergence.temperature)
             del comparison, taught
-            errors = _errors(of_kl, logits, plain, targets[part], student, divergence).to(hidden.dtype)
+            errors = _errors(of_kl, logits, plain, targets[part], student, divergence)
+            if hidden.dtype == torch.float16:  # The loss scale comes only later, and without it they would underflow.
+                units[part] = torch.linalg.vector_norm(errors, 1, 1, keepdim=True).clamp_(min=1e-20) / FP16_SUM
+                errors.div_(units[part])
+            errors = errors.to(hidden.dtype)
             slopes[part] = errors if weight is None else errors @ weight
             if added_grad is not None and student.ids is not None:
                 added_grad[part] = errors.index_select(1, student.ids)
@@ -139,7 +145,7 @@ class _ChunkedDivergence(torch.autograd.Function):
         for part in _parts(len(hidden), student.width, hidden.device):
             work_on(part)
         if at_hand:
-            context.save_for_backward(slopes, added_grad)
+            context.save_for_backward(units, slopes, added_grad)
         else:
             context.settings = student.transform, teacher.transform, divergence
             context.save_for_backward(
@@ -152,8 +158,9 @@ class _ChunkedDivergence(torch.autograd.Function):
     def backward(context: Any, upstream: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         upstream = upstream[:, None]
         if not context.trains:
+            units, *slopes = context.saved_tensors
             hidden_grad, added_grad = (
-                None if saved is None else (saved * upstream).to(saved.dtype) for saved in context.saved_tensors
+                None if saved is None else (saved * (units * upstream)).to(saved.dtype) for saved in slopes
             )
             return hidden_grad, None, None, added_grad, *[None] * 5
         hidden, weight, bias, taught_hidden, taught_weight, taught_bias, targets, sums = context.saved_tensors
