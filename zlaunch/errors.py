@@ -42,7 +42,8 @@ class Activity(StrEnum):
 
     LOADING = "loading the weights"
     PRECOMPUTE = "filling the caches before step 1"
-    ROLLOUT = "making a step's rollout"
+    GENERATION = "sampling completions"
+    ROLLOUT = "scoring a step's rollout"
     TRAINING = "training on a micro-batch"
     UPDATE = "updating or saving the weights"
     EVALUATION = "evaluating"

@@ -205,9 +205,18 @@ def test_a_rollout_gives_up_its_cache_and_then_the_whole_model(tmp_path, llama, 
         written = json.loads((tmp_path / "run" / RunFolder(Path()).record).read_text())["spec"]
         tried.append((written["zero"]["gather_for_generation"], written["train"]["cache_tokens"]))
 
-    _, screen, error = train(spec, fails=[Activity.ROLLOUT] * 9, on_failure=note)
+    _, screen, error = train(spec, fails=[Activity.GENERATION] * 9, on_failure=note)
 
     assert tried == sorted(set(tried), reverse=True) and len(tried) > 2
     assert [gathers for gathers, _ in tried[-2:]] == [True, False]
     assert "with a KV cache of" in screen
     assert "No `auto` setting can free more" in error
+
+
+def test_a_rollouts_own_passes_get_smaller_micro_batches(tmp_path, llama, gpus):
+    rows = [{"prompt": "red " * number, "completion": "fox", "label": number % 2 == 0} for number in range(1, 17)]
+    data = tiny.save_rows(tmp_path / "rated.jsonl", rows)
+    spec = jobs.write_spec(tmp_path, llama, data, task="kto", launch={"device": "cuda"}, train={"batch_size": 16})
+    (first, second), _, _ = train(spec, fails=[Activity.ROLLOUT])
+
+    assert second.width < first.width

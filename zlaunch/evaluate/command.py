@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -145,7 +145,8 @@ def _evaluated(name: str, subject: Subject, ranks: int, progress: Progress) -> E
     try:
         progress.stage(f"Loading {name}")
         load(subject.task, subject.trained, device, progress)
-        return evaluate(subject.task, ranks, LocalRunner(device), progress, name)
+        with closing(subject.task):
+            return evaluate(subject.task, ranks, LocalRunner(device), progress, name)
     except torch.OutOfMemoryError as error:
         raise ZlaunchError(
             f"The GPU's memory ran out ({in_one_line(error)}). See that no other program holds it (nvidia-smi), "

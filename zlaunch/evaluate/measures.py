@@ -15,7 +15,7 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Task
 from zlaunch.tasks.custom.task import WrappedCustomTask
-from zlaunch.tasks.rollouts import RolloutRunner, pooled
+from zlaunch.tasks.rollouts import RolloutRunner, Tally
 
 MOST_TOKENS = 2048  # of a batch with its padding, unless one row has more
 COMMON = ("loss", "token_accuracy", "exact_match")  # Each is None for a task that it means nothing to.
@@ -54,18 +54,16 @@ def _means(task: Task, ranks: int, runner: RolloutRunner, progress: Progress) ->
     """The loss and the task's `measures`, as the loop averages them, and the share of tokens that it predicts."""
     sums: dict[str, float] = defaultdict(float)
     tokens: Counter[bool] = Counter()
-    targets = 0.0
-    of_rollouts = []
+    loss = 0.0
+    tally = Tally()
     done = 0
     total_rows = len(task.validation or ())
     for rollout in task.validation_rollouts(runner):
         examples = rollout.examples
-        sums["loss"] += rollout.loss
-        targets += rollout.targets
-        of_rollouts.append(rollout.measures)
+        tally.add(rollout)
         for rows in _as_in_training(examples, task.spec, ranks) if task.spec.is_custom else _of_few_tokens(examples):
             batch = Batch(examples.load(rows, 0), rows, 0)
-            sums["loss"] += float(runner.run(partial(task.total_loss, batch, runner.device)))
+            loss += float(runner.run(partial(task.total_loss, batch, runner.device)))
             for measure, total in batch.measured.items():
                 sums[measure] += float(total)
             if (correct := runner.run(partial(task.correct_tokens, batch, runner.device))) is not None:
@@ -76,9 +74,8 @@ def _means(task: Task, ranks: int, runner: RolloutRunner, progress: Progress) ->
         if task.has_rollouts:
             done = min(total_rows, done + task.spec.train.batch_size)
             progress.advance(done, total_rows, "rows")
-    means = {measure: total / targets if targets else math.nan for measure, total in sums.items()}
-    means = {"loss": means.pop("loss")} | task.reported(means) | pooled(of_rollouts)
-    return means | ({"token_accuracy": tokens[True] / tokens.total()} if tokens else {})
+    loss, means = tally.means(loss, sums, task.reported)
+    return {"loss": loss} | means | ({"token_accuracy": tokens[True] / tokens.total()} if tokens else {})
 
 
 def _as_in_training(examples: Examples, spec: Spec, ranks: int) -> Iterator[list[int]]:

@@ -18,6 +18,7 @@ from zlaunch.errors import UsageError, ZlaunchError, some_of
 from zlaunch.job.resume import StoredRun
 from zlaunch.models.download import fetch_side_files
 from zlaunch.progress import Progress
+from zlaunch.rewards.functions import KEYWORDS
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.tasks.language import data
@@ -63,7 +64,8 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
                     elif spec.task_row.scores:
                         sizes = f"{len(record['tokens']):,} tokens, scored whole"
                     elif spec.grpo:
-                        columns = json.dumps(json.loads(record["values"])["columns"], ensure_ascii=False)
+                        kept = json.loads(record["values"])["columns"].items()
+                        columns = json.dumps({key: one for key, one in kept if key not in KEYWORDS}, ensure_ascii=False)
                         sizes = (
                             f"{len(record['tokens']):,} tokens. The rewards get: {printable(truncated(columns, 300))}"
                         )

@@ -61,6 +61,7 @@ _TRAINING_KEYS = _MICRO_BATCH_KEYS | {"zero.resident", "train.optimizer"}
 _USELESS_KEYS = {
     Activity.LOADING: _TRAINING_KEYS - {"zero.resident"},
     Activity.PRECOMPUTE: _TRAINING_KEYS - _SHAPE_KEYS,
+    Activity.GENERATION: _MICRO_BATCH_KEYS - {"data.max_length"},
     Activity.ROLLOUT: _BACKWARD_KEYS,
     Activity.TRAINING: set(),
     Activity.EVALUATION: _BACKWARD_KEYS,

@@ -102,11 +102,12 @@ class Budget:
         old = self._limit or Limit(gpus=self._gpus, free_bytes=free_before, planned_bytes=free_before, resident=1)
         old = old.model_copy(update={"free_bytes": free_before, "planned_bytes": old.of(free_before)})
         cuts = CUTS[min(self._cuts, len(CUTS) - 1) :]
-        if activity in (Activity.TRAINING, Activity.EVALUATION):
+        has_micro_batches = activity is Activity.ROLLOUT and self._workload.rollout_rows
+        if activity in (Activity.TRAINING, Activity.EVALUATION) or has_micro_batches:
             new = self._with_lighter_passes(old, activity, cuts, free_bytes if is_crowded else free_before)
             new = new or self._with_more_for_long_rows(old, activity)
         else:
-            new = self._with_lighter_sampling(old, cuts[0]) if activity is Activity.ROLLOUT else None
+            new = self._with_lighter_sampling(old, cuts[0]) if activity is Activity.GENERATION else None
             new = new or self._with_less_resident(old, cuts[0])
         if not new:
             return None

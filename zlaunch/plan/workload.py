@@ -147,7 +147,7 @@ class Workload:
             longest_validation=max(int(task.validation.sizes.max()) if task.validation else 0, longest_rollout_row),
             rollout_rows=timetable.examples_per_step if longest_rollout_row else 0,
             sequences=task.sequences,
-            validation_rows=len(task.validation or ()),
+            validation_rows=len(task.validation) * task.validation.copies if task.validation else 0,
             fullest_steps=_fullest_steps(task.spec, examples, timetable) if task.spec.train.packing is True else (),
             staged={name: ModelSizes.of([component]) for name, component in staged.items()},
             generating=ModelSizes.of([task.components[generation.component]]) if generation else None,

@@ -1,5 +1,6 @@
 """Rollouts: what a task works out with its models before a step's examples are split, as GRPO does its completions."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
@@ -65,3 +66,25 @@ def pooled(measures: list[Mapping[str, Mean]]) -> dict[str, float]:
     names = dict.fromkeys(name for some in measures for name, mean in some.items() if mean.terms)
     means = {name: [some[name] for some in measures if name in some] for name in names}
     return {name: sum(one.total for one in each) / sum(one.terms for one in each) for name, each in means.items()}
+
+
+class Tally:
+    """Adds the parts of a validation up."""
+
+    def __init__(self) -> None:
+        self._loss = self._targets = 0.0
+        self._measures: list[Mapping[str, Mean]] = []
+
+    def add(self, rollout: Rollout) -> None:
+        self._loss += rollout.loss
+        self._targets += rollout.targets
+        self._measures.append(rollout.measures)
+
+    def means(
+        self, loss: float, measured: Mapping[str, float], reported: Callable[[dict[str, float]], dict[str, float]]
+    ) -> tuple[float, dict[str, float]]:
+        """The validation loss and measures, from the sums over all passes. `reported` is the task's."""
+        if not self._targets:
+            return math.nan, pooled(self._measures)
+        means = reported({name: total / self._targets for name, total in measured.items()})
+        return (loss + self._loss) / self._targets, pooled(self._measures) | means

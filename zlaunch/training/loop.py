@@ -34,7 +34,7 @@ from zlaunch.spec.schema import epochs_in
 from zlaunch.tasks import task_class
 from zlaunch.tasks.base import Task
 from zlaunch.tasks.compilation import compile_blocks
-from zlaunch.tasks.rollouts import pooled
+from zlaunch.tasks.rollouts import Tally, pooled
 from zlaunch.tensors.checkpoint import Best, Checkpoint, Damaged, Position, RunRecord
 from zlaunch.training.answers import held_out_answers
 from zlaunch.training.base import Training, take_step
@@ -341,9 +341,9 @@ class Loop(Training):
     def _validation_loss(self, step: int) -> float:
         self._records.emit("pause", text="Evaluating")
         batch_size = self._micro_batch_size * self._mesh.data_ranks
-        own = known = targets = 0.0
+        own = 0.0
         measured: dict[str, float] = defaultdict(float)
-        of_rollouts = []
+        tally = Tally()
         for rollout in self._task.validation_rollouts(self.engine):
             load = partial(self._load, rollout.examples, targets=1, step=0)
             for share in prefetch(load, validation_batches(rollout.examples, batch_size)):
@@ -351,13 +351,11 @@ class Loop(Training):
                     own += float(self.engine.run(part))
                 for name, value in share.measured.items():
                     measured[name] += float(value)
-            known, targets = known + rollout.loss, targets + rollout.targets
-            of_rollouts.append(rollout.measures)
-        loss = (self.engine.sum(own) + known) / targets if targets else math.nan
+            tally.add(rollout)
         # A task may take a measure only in training, and a rank may have had no row of its own.
         names = [name for name in self._task.measures if self.engine.agree(name in measured)]
-        means = self._task.reported({name: self.engine.sum(measured[name]) / targets for name in names})
-        means = pooled(of_rollouts) | means
+        sums = {name: self.engine.sum(measured[name]) for name in names}
+        loss, means = tally.means(self.engine.sum(own), sums, self._task.reported)
         self._eval_measures = with_null_for_nan({f"eval_{name}": mean for name, mean in means.items()})
         self._records.emit("evaluation", step=step, eval_loss=loss, **self._eval_measures)
         return loss

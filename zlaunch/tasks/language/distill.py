@@ -26,17 +26,14 @@ from zlaunch.spec.schema import DistillSpec
 from zlaunch.tasks.base import CPU, Activations, DataPreview, Inputs
 from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import LanguageTask
-from zlaunch.tasks.language.decoders import note_slow_sampling
 from zlaunch.tasks.language.divergence import MEASURES, Divergence
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
 from zlaunch.tasks.language.kinds import CAUSAL
 from zlaunch.tasks.language.loss import Head, TokenLosses
-from zlaunch.tasks.language.memory import generation_sizes
-from zlaunch.tasks.language.model_sampler import ModelSampler
+from zlaunch.tasks.language.on_policy import OnPolicy, examples_of, length_measures
 from zlaunch.tasks.language.packing import packing_obstacle
-from zlaunch.tasks.language.sampler import Group, Sampler, Sampling
 from zlaunch.tasks.language.teacher import check_context, check_tokens, check_writes_text, with_teacher
-from zlaunch.tasks.language.tokenizer import Tokenization, stop_tokens
+from zlaunch.tasks.language.tokenizer import Tokenization
 from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner
 
 TEACHER = "teacher"  # its component, and its folder among the inputs and the export notes
@@ -84,8 +81,7 @@ class Distill(LanguageTask):
         self.measures = (*(name for name in MEASURES if self._has_answers or name != CROSS_ENTROPY), *self.measures)
         self.described |= {"Teacher": str(self.teacher), "Loss": _in_words(distill)}
         if distill.on_policy:
-            self._set_up_sampling()
-            note_slow_sampling(self.model, progress)
+            self._set_up_sampling(progress)
         self._longest = max(int(examples.sizes.max()) for examples in (self.examples, self.validation) if examples)
         check_context(files, self._longest)
 
@@ -109,11 +105,7 @@ class Distill(LanguageTask):
         each = with_teacher(
             super().activations, self.teacher, self._divergence, spec, self._longest, self.tokenization.vocabulary
         )
-        if not self.has_rollouts:
-            return each
-        new_tokens = self._distill.new_tokens
-        sizes = (self._longest_prompt, new_tokens, spec.train.batch_size, 1)
-        return replace(each, generation=generation_sizes(self.model, self.spec, *sizes))
+        return replace(each, generation=self._policy.sizes(self._longest_prompt)) if self.has_rollouts else each
 
     def data_preview(self, progress: Progress) -> DataPreview:
         preview = super().data_preview(progress)
@@ -179,15 +171,18 @@ class Distill(LanguageTask):
         self.token_scores(batch, device, **teacher, fused_score=keep, score=partial(_unfused, keep))
         return heads.pop()
 
-    def _set_up_sampling(self) -> None:
+    def _set_up_sampling(self, progress: Progress) -> None:
+        distill = self._distill
         self.has_rollouts = True
-        self._sampler: Sampler | None = None
+        temperature = distill.sampling_temperature or distill.temperature
+        self._policy = OnPolicy(self, progress, 1, distill.new_tokens, temperature=temperature)
+        at_longest = partial(self._policy.at_longest, **{SAMPLED: True})
         prompts = self._prompt_lengths()
         self._longest_prompt = int(prompts.max())
-        self.examples = self._at_longest(self.examples, prompts)
+        self.examples = at_longest(self.examples, prompts)
         if self.validation and not self._has_answers:
             self._longest_prompt = max(self._longest_prompt, int(self.validation.sizes.max()))
-            self.validation = self._at_longest(self.validation, self.validation.sizes)
+            self.validation = at_longest(self.validation, self.validation.sizes)
             self.answers_in_training = False
         steps = f"{100 * self._distill.on_policy:g}% of the steps" if self._has_answers else "every step"
         self.described["Answers"] = f"the student's own in {steps}, of up to {self._distill.new_tokens:,} tokens"
@@ -207,20 +202,6 @@ class Distill(LanguageTask):
             )
         return lengths.astype(np.int64)
 
-    def _at_longest(self, given: Examples, prompts: RowIndices) -> Examples:
-        """The rows as the plan and the dry run count them: each with the longest answer that it can get."""
-        sizes = np.maximum(given.sizes, np.minimum(prompts + self._distill.new_tokens, self.tokenization.max_length))
-        targets = np.maximum(given.targets, sizes - prompts)
-
-        def load(rows: list[int], step: int) -> dict[str, Any]:
-            records = zip(rows, given.load(rows, step)["tokens"], strict=True)
-            filled = [
-                (tokens + [self._eos] * int(sizes[row] - len(tokens)), int(targets[row])) for row, tokens in records
-            ]
-            return _columns([(tokens[:-trained], tokens[-trained:]) for tokens, trained in filled])
-
-        return Examples(load, sizes, targets)
-
     def _samples_in(self, step: int) -> bool:
         """The student's steps are spread evenly. The validation, at step 0, takes the data's answers if it can."""
         share = Fraction(str(self._distill.on_policy))
@@ -230,29 +211,13 @@ class Distill(LanguageTask):
         self, given: Examples, rows: RowIndices, step: int, runner: RolloutRunner
     ) -> tuple[Examples, dict[str, Mean]]:
         """The rows with the student's answers in place of their last ones, and what is measured of those."""
-        distill = self._distill
         records = given.load(rows.tolist(), step)
         prompts = records["tokens"]
         if self._has_answers:
             prompts = [tokens[:end] for tokens, (end,) in zip(prompts, records["prompt_lengths"], strict=True)]
-        stops = list(dict.fromkeys([self._eos, *stop_tokens(self.model.generation_config)]))
-        sampling = Sampling(distill.new_tokens, stops, distill.sampling_temperature or distill.temperature)
-        seed = self.spec.train.seed
-        groups = [Group(prompt, 1, (seed, step, row)) for prompt, row in zip(prompts, rows.tolist(), strict=True)]
-        sampler = self._sampler = self._sampler or ModelSampler(
-            self.model, self.tokenization.tokenizer, runner, self.spec.train.cache_tokens
-        )
-        pairs = []
-        clipped = 0
-        for prompt, (answer,) in zip(prompts, sampler.sample(groups, sampling, runner.trained_weights()), strict=True):
-            room = self.tokenization.max_length - len(prompt)
-            pairs.append((prompt, answer.tokens[:room]))
-            clipped += answer.is_truncated or len(answer.tokens) > room
-        targets = np.array([len(answer) for _, answer in pairs])
-        sizes = targets + [len(prompt) for prompt in prompts]
-        examples = Examples(lambda part, _step: _columns([pairs[row] for row in part]), sizes, targets)
-        lengths = Mean(int(targets.sum()), len(pairs))
-        return examples, {"completion_length": lengths, "clipped_ratio": Mean(clipped, len(pairs))}
+        answers = [answer for (answer,) in self._policy.sample(prompts, rows, step, runner)]
+        completed = [(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
+        return examples_of(completed, **{SAMPLED: [True] * len(rows)}), length_measures(answers)
 
 
 def _section(spec: Spec) -> DistillSpec:
@@ -262,17 +227,6 @@ def _section(spec: Spec) -> DistillSpec:
 
 def _unfused(score: Any, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return score(Head(logits), targets)
-
-
-def _columns(pairs: list[tuple[list[int], list[int]]]) -> dict[str, Any]:
-    """A batch's examples, as `LanguageTask` describes them, for prompts with the student's answers."""
-    return {
-        "tokens": [prompt + answer for prompt, answer in pairs],
-        "trained": [[False] * len(prompt) + [True] * len(answer) for prompt, answer in pairs],
-        "lengths": [[len(prompt) + len(answer)] for prompt, answer in pairs],
-        "targets": [len(answer) for _, answer in pairs],
-        SAMPLED: [True] * len(pairs),
-    }
 
 
 def _in_words(distill: DistillSpec) -> str:
