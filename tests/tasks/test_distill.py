@@ -190,6 +190,31 @@ def test_token_rows_of_a_frozen_head_learn(tmp_path, llama, teacher):
     assert_same_steps(job, [line["loss"]], [line["grad_norm"]])
 
 
+@pytest.mark.sweep
+def test_a_student_may_be_held_to_its_own_start(tmp_path, tied_llama):
+    """Both come from the same files, and only one of them trains."""
+    distill = {"kl_weight": 9, "ce_weight": 1}
+    job = jobs.forked(write_spec(tmp_path, tied_llama, tied_llama, distill=distill, train={"steps": 3}))
+
+    models = oracle.load(tied_llama), oracle.load(tied_llama)
+    lines = plain_training(*models, [ROWS[:4], ROWS[4:], ROWS[:4]], **distill)
+    assert_same_steps(job, *([line[name] for line in lines] for name in ("loss", "grad_norm")))
+    assert abs(job.column("kl")[0]) < 1e-7 and job.column("kl")[2] > 1e-5
+
+
+@pytest.mark.sweep
+def test_an_adapter_trains_further_in_steps_of_tokens(tmp_path, llama):
+    teacher = tiny.save_model(tmp_path / "teacher", **WIDER, attention_dropout=0.5)
+    first = jobs.forked(write_spec(tmp_path / "first", llama, teacher, ranks=1, lora={"rank": 3}))
+    adapter = first.output / "model"
+    train = {"batch_size": None, "batch_tokens": 999, "steps": 1}
+    job = jobs.forked(write_spec(tmp_path / "second", llama, teacher, lora={"init": str(adapter)}, train=train))
+
+    model = peft.PeftModel.from_pretrained(oracle.load(llama), adapter, is_trainable=True)
+    (line,) = plain_training(model, oracle.load(teacher).eval(), [ROWS])
+    assert_same_steps(job, [line["loss"]], [line["grad_norm"]])
+
+
 @pytest.mark.parametrize("scheme", [sweep("int8"), sweep("nf4")])
 def test_a_quantized_teacher_teaches_nearly_the_same(tmp_path, llama, scheme):
     teacher = tiny.save_model(tmp_path / "teacher", hidden_size=64, intermediate_size=128, head_dim=32)
