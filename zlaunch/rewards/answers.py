@@ -9,17 +9,27 @@ Place = Literal["any", "boxed", "tags", "hashes", "last_number"]
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A dash after an operand is a subtraction or a range, and no sign.
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?(?:/\d+)?")
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-+])?(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?(?:/\d+(?:\.\d+)?)?")
+_LETTER = r"[^\W\d]"
+_WORD = rf"{_LETTER}+(?:['\N{{RIGHT SINGLE QUOTATION MARK}}/-]{_LETTER}+)*"
 # Words may stand around a number, as in "about 18 dollars". A variable or a root may not.
-_QUANTITY = re.compile(rf"(?:[^\W\d]+[:,]? )*({_NUMBER.pattern})(?: [^\W\d]{{2,}}(?: [^\W\d]+)*)?")
+_QUANTITY = re.compile(rf"(?:{_WORD}[:,]? )*({_NUMBER.pattern})(?: (?={_LETTER}\S|a ){_WORD}(?: {_WORD})*)?")
+_NO_PLAIN_VALUE = re.compile(r"(?i)\b(?:not|or|minus|negative|sqrt|root|pi|squared|cubed)\b|[<>!]=|, \S+ ?=")
 _LONGEST_NUMBER = 1000  # Python refuses to read many more digits.
-_REWRITES = (
-    (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 "),
+_TEXT = r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}"
+_UNIT = re.compile(rf"(?:{_TEXT}|(?<=\d )(?:[ckm]?m|ft|in))\^\{{?[23]\}}?(?!\d)|(?<=\d) ?\\text\{{ ?[gmsL] ?\}}")
+_REWRITES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
+    (_TEXT, r" \1 "),
     (r"\\[dt]frac", r"\\frac"),
+    (r"\\frac(\d)(\d)", r"\\frac{\1}{\2}"),
+    (
+        r"(?<![\d.])(\d{1,9}) ?\\frac\{(\d{1,9})\}\{(\d{1,9})\}",  # a mixed number
+        lambda found: f"{int(found[1]) * int(found[3]) + int(found[2])}/{found[3]}",
+    ),
     (r"\\frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),
-    (r"\\frac(\d)(\d)", r"\1/\2"),
     (r"\{,\}", ","),
-    (r"\\left|\\right|\\[!,;()\[\]]|\\?[$%]|\^\{?\\circ\}?|\*\*|[€£¥°`]", ""),
+    (r"(?<=\d)\*\*(?=\d)", "^"),
+    (r"\\(?:left|right)(?![a-z])|\\[!,;()\[\]]|\\?[$%]|\^\{?\\circ\}?|\*\*|[€£¥°`\"]", ""),
     ("\N{MINUS SIGN}", "-"),
     (r"(?:\\ |\s)+", " "),
 )
@@ -36,8 +46,8 @@ def is_correct(completion: str, expected: str, place: Place = "any") -> bool:
     if found is None and place != "any":
         return False
     if number is None:
-        return _as_text(_announced(text) if found is None else found) == _as_text(wanted)
-    return (_last_number(text) if found is None else _quantity(found)) == number
+        return _is_same_text(_announced(text) if found is None else found, wanted)
+    return (_unmarked_number(text) if found is None else _quantity(found)) == number
 
 
 def final_of(solution: str) -> str:
@@ -46,8 +56,8 @@ def final_of(solution: str) -> str:
     if (marked := _marked(text, "any")) is not None:
         return marked
     text = _announced(text).strip()
-    is_prose = "\n" in text or (text.endswith(".") and len(text.split()) > 3)
-    numbers = _NUMBER.findall(_plain(text))
+    is_prose = ("\n" in text or text.endswith(".")) and sum(map(str.isalpha, text.split())) >= 3
+    numbers = _NUMBER.findall(_plain(text.rpartition("\n")[2]))
     return numbers[-1] if is_prose and numbers else text
 
 
@@ -62,13 +72,14 @@ def _tags(text: str) -> str | None:
 
 
 def _boxed(text: str) -> str | None:
-    _, start, rest = text.rpartition("\\boxed{")
+    """A box that was cut off holds no answer."""
+    _, start, rest = text.replace("\\boxed {", "\\boxed{").rpartition("\\boxed{")
     depth = 1
     for at, character in enumerate(rest if start else ""):
         depth += {"{": 1, "}": -1}.get(character, 0)
         if not depth:
             return rest[:at]
-    return None
+    return "" if start else None
 
 
 def _hashes(text: str) -> str | None:
@@ -104,23 +115,40 @@ def _plain(text: str) -> str:
     return text.strip().removesuffix(".").strip()
 
 
+def _is_same_text(answer: str, wanted: str) -> bool:
+    answer, wanted = _plain(answer), _as_text(_plain(wanted))
+    if len(wanted) == 1 and (choice := re.match(rf"\(?({_LETTER})[).:] ", answer)):  # B) Paris
+        answer = choice[1]
+    return bool(wanted) and _as_text(answer) == wanted
+
+
 def _as_text(answer: str) -> str:
-    return re.sub(r"^\((\w)\)$", r"\1", _plain(answer).replace(" ", "")).casefold()  # (B) is B
+    return re.sub(r"^\((\w)\)$", r"\1", answer.replace(" ", "")).casefold()  # (B) is B
 
 
 def _quantity(answer: str) -> Fraction | None:
     """The value of an answer that is one number. Several numbers would let a model guess more than once."""
-    found = _QUANTITY.fullmatch(_plain(answer).rpartition("=")[2].strip())
-    return _value(found[1]) if found else None
+    answer = _plain(_UNIT.sub("", answer))
+    found = _QUANTITY.fullmatch(answer.rpartition("=")[2].strip())
+    return _value(found[1]) if found and not _NO_PLAIN_VALUE.search(answer) else None
+
+
+def _unmarked_number(text: str) -> Fraction | None:
+    """The number of the last "The answer is 18.", whatever check follows it. Or else the last number."""
+    *before, last = re.split(r"(?i)\banswer is\b:?", text)
+    stated = _quantity(re.split(r"\.\s|\n", last, maxsplit=1)[0]) if before else None
+    return _last_number(text) if stated is None else stated
 
 
 def _last_number(text: str) -> Fraction | None:
-    numbers = _NUMBER.findall(_plain(text))
-    return _value(numbers[-1]) if numbers else None
+    """None if it is an exponent, or stands under a root."""
+    text = _plain(_UNIT.sub("", text))
+    *_, last = None, *_NUMBER.finditer(text)
+    return _value(last[0]) if last and not text.endswith(("^", "^{", "sqrt{", "√"), 0, last.start()) else None
 
 
 def _value(number: str) -> Fraction | None:
     if len(number) > _LONGEST_NUMBER:
         return None
     above, _, below = number.replace(",", "").partition("/")
-    return Fraction(above) / divisor if (divisor := int(below or 1)) else None
+    return Fraction(above) / divisor if (divisor := Fraction(below or 1)) else None
