@@ -3,19 +3,22 @@
 import io
 import math
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import transformers
+import yaml
 
 from tests.support import grpo, jobs, oracle, tasks, tiny, trl_oracle
 from tests.support.files import tensors_in
 from tests.support.sweeps import sweep
 from tests.tasks.test_dpo import save_adapter
-from zlaunch.errors import UsageError
+from zlaunch.errors import Activity, UsageError
 from zlaunch.evaluate.command import run_evaluation
 from zlaunch.job.data import show_data
+from zlaunch.launch.diagnosis import OutOfMemory
 from zlaunch.progress import Progress
 from zlaunch.rehearse import scratch_folder
 from zlaunch.rehearse.job import rehearse_job
@@ -57,10 +60,22 @@ def validated_spec(folder, base, ranks, has_lora):
     )
 
 
+def as_on_several_machines(run):
+    """What the ranks tell each other then goes as JSON."""
+    from zlaunch.training.loop import train_rank
+
+    with mock.patch("zlaunch.zero.group._is_one_machine", lambda: False):
+        train_rank(run)
+
+
 @pytest.fixture(scope="module", params=[pytest.param(False, id="full"), sweep(True, id="lora")])
 def on_3_ranks(request, tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("three")
-    return folder, jobs.forked(validated_spec(folder, base, 3, request.param)), request.param
+    return (
+        folder,
+        jobs.forked(validated_spec(folder, base, 3, request.param), work=as_on_several_machines),
+        request.param,
+    )
 
 
 def assert_equals_trl(folder, job, base, settings, has_lora, tolerance=1e-5):
@@ -138,6 +153,7 @@ def test_validation_is_the_reward_of_the_held_out_completions(on_3_ranks, tmp_pa
         sweep({"loss": "grpo", "mask_truncated": True}, {}, "zero.stage=2 zero.resident=auto train.packing=false"),
         sweep({"beta": 0.5, "mask_truncated": True}, {}, "zero.sequence_parallel=2 train.tiled_mlp=true"),
         sweep({"beta": 0.5}, {}, "zero.offload=all train.gradient_checkpointing=true"),
+        sweep({"beta": 0.5}, {}, "launch.processes=1 train.compile=true"),
         sweep({}, {"architecture": "qwen3_moe"}, "zero.stage=1 zero.resident=auto train.router_aux_loss=0"),
     ],
 )
@@ -191,6 +207,7 @@ def test_the_reference_has_the_adapter_that_training_starts_from(tmp_path, base,
     ("model", "overrides"),
     [
         sweep({}, "lora.rank=3 model.quantize=int8 train.ema=0.5 lora.dropout=0.1 grpo.beta=0.1 export.merge=true"),
+        sweep({}, "lora.rank=3 model.quantize=nf4 grpo.beta=0.1 train.learning_rate=1 launch.processes=1"),
         sweep({"architecture": "qwen3_moe"}, "train.router_aux_loss=0.1"),
         sweep({}, "train.precision=bf16 grpo.top_p=0.9 grpo.top_k=200 grpo.min_p=0.01"),
     ],
@@ -201,7 +218,63 @@ def test_it_trains_with_what_trl_lacks(tmp_path, model, overrides):
 
     assert all(0 < norm < math.inf for norm in job.column("grad_norm"))
     assert job.summary["eval_reward"] != job.summary["eval_reward_before"]
+    assert "beta" not in overrides or job.column("kl")[0] == pytest.approx(0, abs=1e-8)
     assert "aux" not in overrides or all(1.5 < loss < 4 for loss in job.column("aux_loss"))
+
+
+FAILING = """
+from pathlib import Path
+
+def failing(number, trainer_state, completions):
+    folder = Path(__file__).parent
+    if number[0] >= 100 and (folder / "completions/1-3.json").exists() and not (folder / "mended").exists():
+        raise KeyError("in the validation after step 2")
+    return [None] * len(completions)
+"""
+
+
+@pytest.mark.parametrize("ema", [sweep(0.5)])
+def test_steps_sample_with_the_weights_and_validations_with_their_ema(tmp_path, base, ema):
+    """Also after a reward has failed while the EMA was in their place."""
+    spec = validated_spec(tmp_path, base, 2, has_lora=False)
+    (tmp_path / "failing.py").write_text(FAILING)
+    written = yaml.safe_load(spec.read_text())
+    written["grpo"]["rewards"].append(f"{tmp_path}/failing.py:failing")
+    written["train"]["ema"] = ema
+    spec.write_text(yaml.safe_dump(written))
+    assert "in the validation after step 2" in str(jobs.failure(spec))
+    (tmp_path / "mended").touch()
+    job = jobs.forked(spec)
+
+    theirs = grpo.trained_by_trl(tmp_path, oracle.load(base), **{IN_TRL.get(key, key): FULL[key] for key in FULL})
+    assert job.summary["resumed_from"] == 2
+    assert job.column("grad_norm") == pytest.approx(theirs.column("grad_norm"), abs=1e-5)
+    assert not torch.allclose(oracle.logits(oracle.load(job.output / "model")), oracle.logits(theirs.model), atol=1e-3)
+    _, after = run_evaluation(SpecFile(spec), [], tmp_path, None, Progress()).measures.values()
+    assert after["reward"] == pytest.approx(job.summary["eval_reward"], abs=1e-6)
+
+
+def with_no_room_to_sample(run):
+    from zlaunch.training.loop import train_rank
+
+    error = torch.OutOfMemoryError("CUDA out of memory")
+    with mock.patch("zlaunch.tasks.language.model_sampler.ModelSampler.sample", side_effect=error):
+        train_rank(run)
+
+
+def test_memory_that_runs_out_in_a_validations_sampling_is_blamed_on_the_sampling(tmp_path, base):
+    """A new run samples there first, and smaller micro-batches would not help it."""
+    with pytest.raises(OutOfMemory) as failed:
+        jobs.on_ranks(validated_spec(tmp_path, base, 1, has_lora=False), work=with_no_room_to_sample)
+    assert failed.value.activity is Activity.GENERATION
+
+
+@pytest.mark.parametrize("beta", [sweep(0.1)])
+def test_a_validation_that_no_reward_applies_to_has_no_loss(tmp_path, base, beta):
+    held = tiny.save_rows(tmp_path / "unscored.jsonl", [grpo.HELD_OUT[3]])
+    spec = grpo.write_spec(tmp_path, base, 1, grpo={"beta": beta}, train={"steps": 1}, data_keys={"eval": str(held)})
+    (line,) = jobs.forked(spec).metrics
+    assert (line["eval_loss"], line["eval_no_signal"], "eval_kl" in line) == (None, 1, False)
 
 
 @pytest.mark.gpu
@@ -302,13 +375,21 @@ def test_the_best_step_is_that_of_the_highest_reward(tmp_path, base, overrides):
 
 
 def test_data_shows_prompts_and_counts_those_that_leave_no_room(tmp_path, base):
-    rows = [{"prompt": "Q", "gold": 4.5}, {"prompt": "x" * 20}]
+    rows = [{"prompt": "Q", "gold": 4.5, "completions": "hidden"}, {"prompt": "x" * 20}]
     spec = grpo.write_spec(tmp_path, base, rows=rows, data_keys={"max_length": 40})
     show_data(SpecFile(spec), None, False, out := io.StringIO(), notes := io.StringIO())
 
     assert "<|start|>user\nQ<|end|>\n<|start|>assistant\n" in out.getvalue()
     assert 'The rewards get: {"gold": 4.5}' in out.getvalue()
     assert "1 of 2 rows dropped, since their prompt leaves no room" in " ".join(notes.getvalue().split())
+
+
+def test_a_column_that_an_argument_hides_is_told_and_serves_no_reward(tmp_path, base):
+    spec = grpo.write_spec(tmp_path, base, rows=[grpo.PROMPTS[0] | {"completions": "7"}])
+    assert "column `completions` does not reach the rewards" in " ".join(jobs.prepared(spec)[2].split())
+    # Each completion would be its own right answer.
+    with pytest.raises(UsageError, match="needs a column completions"):
+        tasks.checked_task(spec, "grpo.rewards=[{function: final_answer, options: {column: completions}}]")
 
 
 def test_a_checkpoint_knows_the_columns_and_a_plan_the_longest_completions(tmp_path, base):
