@@ -61,7 +61,8 @@ def started(name, text, task=None):
         ("a.jsonl", lines({"essay": "a", "mark": 2.5}), "reward", "reward", {"essay": "text", "mark": "score"}),
         ("a.csv", table(["prompt", "completion", "score"], SCORED), "reward", "reward", {}),
         ("a.csv", table(["prompt", "completion", "score"], SCORED), None, "sft", {}),
-        ("a.csv", table(["prompt"], [row[:1] for row in TICKETS]), None, "grpo", {}),
+        ("a.csv", table(["prompt"], [row[:1] for row in TICKETS]), "grpo", "grpo", {}),
+        ("a.jsonl", lines({"prompt": "a"}), None, "sft", {"prompt": "text"}),
         ("a.csv", table(MAPPED, TICKETS), "distill", "distill", MAPPED),
     ],
     ids=lambda value: str(value)[:20],
@@ -75,7 +76,7 @@ def test_the_task_and_the_columns(name, text, asked, task, columns):
 @pytest.mark.parametrize(
     ("row", "asked", "reward", "columns"),
     [
-        ({"prompt": "a"}, None, "length", {}),
+        ({"prompt": "a"}, "grpo", "length", {}),
         ({"riddle": "a"}, "grpo", "length", {"riddle": "prompt"}),
         ({"question": "a", "answer": "b"}, "grpo", "final_answer", {}),
         ({"problem": "a", "target": "b", "level": 1}, "grpo", "final_answer", {"target": "completion"}),

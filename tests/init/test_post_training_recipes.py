@@ -1,6 +1,7 @@
 """`zlaunch init --from` for preferences, reward models, distillation and GRPO. These recipes are model-written."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from tests.init.test_recipes import (
     shown,
 )
 from tests.init.test_recipes import in_a_project as in_a_project
+from tests.support import manual
 from zlaunch.errors import UsageError
 from zlaunch.init.convert import convert
 from zlaunch.init.ledger import Outcome
@@ -78,6 +80,13 @@ def changes(recipe, name="recipe.yaml"):
         (SWIFT, "rlhf_type: simpo", "train.beta: 2, train.margin: 1, train.sft_weight: 1, lora.dropout: null"),
         (SWIFT, "rlhf_type: orpo", "train.loss: orpo, train.sft_prompts: false"),
         (MEGATRON, "rlhf_type: dpo, rpo_alpha: 0.1, loss_type: sigmoid", "train.sft_weight: 0.1"),
+        (MEGATRON, "rlhf_type: dpo, tuner_type: lora", "lora.dropout: 0.05"),
+        (
+            SWIFT,
+            "rlhf_type: simpo, dataset: hjh0119/shareAI-Llama3-DPO-zh-en-emoji, ENV: {my_model: a/b}",
+            """data.path: [{path: shareAI/DPO-zh-en-emoji,
+            columns: {question: prompt, answer_zh: chosen, answer_en: rejected}}]""",
+        ),
         # KTO
         (TRL, "desirable_weight: 1.5", "task: kto, train.desirable_weight: 1.5"),
         (TRL, "loss_type: kto, train_sampling_strategy: sequential", "task: kto, data.shuffle: null"),
@@ -154,6 +163,16 @@ def changes(recipe, name="recipe.yaml"):
             """grpo.rewards: [{model: org/judge, weight: 0.5}, 'trl.rewards:accuracy_reward',
             {function: overlong, options: {limit: 1280, margin: 256}, weight: 2}]""",
         ),
+        (
+            SWIFT_GRPO,
+            "sequence_parallel_size: 4, gradient_accumulation_steps: 2, ENV: {NPROC_PER_NODE: 8}",
+            "train.batch_size: 16, zero.sequence_parallel: 4",
+        ),
+        (
+            GRPO,
+            "eval_strategy: epoch, load_best_model_at_end: true, metric_for_best_model: eval_reward",
+            "export.select: best",
+        ),
         (GRPO, "max_prompt_length: 512", "grpo.max_new_tokens: 256, grpo.beta: 0, grpo.loss: dapo"),
         (GRPO, "vllm_device: auto", "grpo.beta: 0.04, grpo.loss: grpo, grpo.temperature: 0.9"),
         (
@@ -210,6 +229,7 @@ def test_the_spec_says_what_the_tool_would_do(recipe, more, expected):
             "datasets.0.type.chosen_format",
         ),
         (LLAMAFACTORY, "stage: kto, pref_ftx: 0.1", "pref_ftx"),
+        (SWIFT, "rlhf_type: simpo, loss_type: sigmoid", "loss_type"),
         (GKD, "seq_kd: true", "seq_kd"),
         (TRL, "teacher_model_name_or_path: org/big, top_p: 0.9", "top_p"),
         (GRPO, "num_iterations: 2", "num_iterations"),
@@ -226,7 +246,7 @@ def test_the_spec_says_what_the_tool_would_do(recipe, more, expected):
         (GRPO, "sync_ref_model: true", "sync_ref_model"),
         (with_trl("multi_objective_aggregation: normalize_then_sum"), "", "trl.multi_objective_aggregation"),
         (with_trl("rollout_func: my.turns"), "", "trl.rollout_func"),
-        (AXOLOTL_GRPO, "datasets: [{path: a/b, type: my.transform}]", "datasets.0.type"),
+        (SWIFT_GRPO, "vllm_server_port: 80, vllm_server_pass_dataset: true", "vllm_server_pass_dataset"),
         (SWIFT_GRPO, "advantage_estimator: rloo", "advantage_estimator"),
         (SWIFT_GRPO, "dynamic_sample: true", "dynamic_sample"),
         (SWIFT_GRPO, "reward_funcs: [accuracy, cosine]", "reward_funcs.1"),
@@ -243,6 +263,11 @@ def test_what_zlaunch_lacks_is_refused_by_name(recipe, more, refused):
         (TRL | {"label_smoothing": 0.1}, "label_smoothing", "Today's does not"),
         (TRL | {"center_rewards_coefficient": 0.1, "use_peft": True}, "lora_task_type", "trains the reward's head"),
         (OPEN_R1, "loss_type", "It becomes dapo"),
+        (OPEN_R1, "max_prompt_length", "read whole"),
+        (SWIFT | {"rlhf_type": "orpo"}, "loss_scale", "last answer alone"),
+        (SWIFT | short("rlhf_type: gkd, teacher_model: a/b, gkd_logits_topk: 64"), "gkd_logits_topk", "all of"),
+        (TRL | {"dataset_mixer": {"a/b": 1}, "beta": 1}, "auto_insert_empty_system_msg", "no empty one"),
+        (with_trl("chat_template_kwargs: {a: 1}"), "trl.chat_template_kwargs.a", "axolotl passes over it"),
         (with_trl("beta: 0.1"), "trl.beta", "today's TRL's gradient"),
         (GRPO | {"gradient_accumulation_steps": 4, "steps_per_generation": 2}, "steps_per_generation", "at once"),
     ],
@@ -277,7 +302,9 @@ def test_a_grpo_batch_counts_prompts():
     ("name", "task", "expected"),
     [
         ("orpo/full.yaml", None, "task: dpo, train.loss: orpo"),
-        ("my_orpo.yaml", "dpo", "task: dpo, train.loss: orpo"),
+        ("orpo/full.yaml", "dpo", "task: dpo, train.loss: sigmoid"),
+        ("my_simpo.yaml", "dpo", "task: dpo, train.loss: sigmoid"),
+        ("my_simpo.yaml", None, "train.loss: simpo, train.beta: 2, train.margin: 0.5"),
         ("my_orpo.yaml", "kto", "task: kto"),
         ("kto.yaml", None, "task: kto"),
         ("config_distill.yaml", None, "task: sft"),
@@ -290,9 +317,17 @@ def test_the_path_or_the_option_names_trls_trainer(name, task, expected):
     assert keys.items() >= short(expected).items()
 
 
-def test_the_columns_name_trls_trainer():
-    Path("marked.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b", "label": True}))
-    assert converted(TRL | {"dataset_name": "marked.jsonl", "beta": 0.2})[0]["task"] == "kto"
+def test_a_path_that_is_overruled():
+    converted(TRL, "my_orpo.yaml", "dpo")
+    assert "For the orpo that its path names" in " ".join(Path("spec.yaml").read_text().replace("#", "").split())
+    assert converted(TRL | {"beta": 0.2}, "high_reward_pairs.yaml")[0]["task"] == "dpo"
+
+
+@pytest.mark.parametrize(("label", "task"), [(False, "kto"), (True, "sft"), ("billing", "sft")])
+def test_the_labels_name_trls_trainer(label, task):
+    rows = ({"prompt": "a", "completion": "b", "label": cell} for cell in (True, label))
+    Path("marked.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert converted(TRL | {"dataset_name": "marked.jsonl"})[0]["task"] == task
 
 
 def test_an_option_that_the_keys_contradict():
@@ -338,7 +373,23 @@ def test_axolotls_stored_logprobs_give_way_to_a_teacher():
     assert values.pop("not_carried_over") == ["teacher_model_name_or_path"]
     Path("spec.yaml").write_text(yaml.safe_dump(values))
     distill = SpecFile(Path("spec.yaml"), ["distill.teacher=org/big"]).spec.distill
-    assert (distill.kl, distill.temperature, distill.kl_weight, distill.ce_weight) == ("forward", 2, 3.6, 0.1)
+    assert (distill.kl, distill.temperature, distill.kl_weight, distill.ce_weight) == ("forward", 2, 0.9, 0.1)
+
+
+def test_the_manuals_way_to_apply_a_transform(monkeypatch):
+    keys, lost = converted(AXOLOTL_GRPO | short("datasets: [{path: a/b, type: rewards.prompt_transform}]"))
+    assert (lost, keys["data.template"]) == (["datasets.0.type"], False)
+    Path("rows.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "So. #### 2"}))
+    Path("rewards.py").write_text(
+        "def prompt_transform(cfg):\n"
+        "    change = lambda row, tokenizer=None: {'prompt': row['question'], 'answer': row['answer'][-1]}\n"
+        "    return change, {'remove_columns': ['question']}\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    (lines,) = manual.blocks(manual.DOCS / "recipes.md", "python")
+    exec(lines.replace('"openai/gsm8k", "main"', '"json", data_files="rows.jsonl", cache_dir="cache"'), {})
+    del sys.modules["rewards"]
+    assert json.loads(Path("prompts.jsonl").read_text()) == {"prompt": "1 + 1?", "answer": "2"}
 
 
 def test_rewards_that_only_a_script_names():

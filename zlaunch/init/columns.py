@@ -37,11 +37,27 @@ def data_files(place: str) -> list[Path]:
     return sorted(files, key=lambda file: ("train" not in file.name.lower(), paths.data_suffix(file) == ".txt"))
 
 
-def columns_at(place: str) -> set[str] | None:
-    """The columns of local data. None if it is elsewhere or can't be read, which training will then explain."""
+def first_rows_at(place: str) -> list[dict[str, Any]]:
+    """Some rows of local data. It has none if it is elsewhere or can't be read, which training will then explain."""
     if "\0" in place or not (files := data_files(place)):
-        return None
+        return []
     try:
-        return {name for row in first_rows(files[0], 100) for name in row}
+        return first_rows(files[0], 100)
     except UsageError:
-        return None
+        return []
+
+
+def columns_at(place: str) -> set[str] | None:
+    return {name for row in first_rows_at(place) for name in row} or None
+
+
+def marks_bad_answers(rows: list[dict[str, Any]]) -> bool:
+    """Whether these are rows for KTO: answers whose labels are all true or false, and not all true."""
+    if not rows:
+        return False
+    from zlaunch.data.readers.files import folded
+    from zlaunch.data.text.layouts import LABELS, suited_task
+    from zlaunch.data.text.rows import label_of
+
+    labels = {label_of(cell) for row in rows for name, cell in row.items() if folded(name) in LABELS}
+    return suited_task(rows[0]) == "kto" and labels in ({False}, {True, False})

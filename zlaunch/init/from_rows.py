@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from zlaunch.data.readers.files import folded
-from zlaunch.data.text.layouts import ANSWERS, LABELS, PREFERENCE_ROWS, SFT_ROWS, Columns, suited_task
+from zlaunch.data.text.layouts import ANSWERS, PREFERENCE_ROWS, SFT_ROWS, Columns, suited_task
 from zlaunch.data.text.prompts import PROMPT_ROWS
 from zlaunch.data.text.rows import BadRow, Row, is_empty, label_of
 from zlaunch.data.text.scored import SCORED_ROWS
 from zlaunch.data.text.unpaired import UNPAIRED_ROWS
 from zlaunch.errors import UsageError, some_of
-from zlaunch.init.columns import data_files, first_rows
+from zlaunch.init.columns import data_files, first_rows, marks_bad_answers
 from zlaunch.init.ledger import Ledger, shown
 from zlaunch.rewards.builtin import ANSWER_COLUMNS
 from zlaunch.spec import paths
@@ -84,10 +84,9 @@ def _task_of(ledger: Ledger, rows: list[Row], names: list[str]) -> str:
     task = suited_task({name: rows[0].get(name) for name in names})
     if task == "reward":  # Many datasets for SFT carry a score of their quality.
         ledger.notes.append("It teaches every answer, whatever its score. `--task reward` would learn the scores.")
-    labels = (cell for row in rows for name, cell in row.items() if folded(name) in LABELS)
-    if task == "kto" and {label_of(cell) for cell in labels} in ({False}, {True, False}):
-        return task
-    return "grpo" if task == "grpo" else "sft"
+    elif task == "grpo":  # That needs a reward, which only the user knows.
+        ledger.notes.append("It teaches the model to write such prompts. With `--task grpo`, it would answer them.")
+    return "kto" if marks_bad_answers(rows) else "sft"
 
 
 def _has_layout(task: str, rows: list[Row], names: list[str]) -> bool:

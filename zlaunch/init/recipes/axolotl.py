@@ -188,6 +188,8 @@ def _tokenizer(recipe: Recipe) -> None:
         ("overrides_of_model_config", "model.overrides"),
     ):
         settings_within(recipe, theirs, ours)
+    for option in recipe.config.matching("*chat_template_kwargs.*") if recipe.task not in ("sft", "distill") else ():
+        option.alter("axolotl passes over it for this objective. To follow that, remove `model.template_options`.")
 
 
 def _adapter(recipe: Recipe) -> None:
@@ -292,9 +294,9 @@ def _loss(recipe: Recipe) -> None:
         if recipe.given("max_completion_length").is_unset:
             recipe["max_completion_length"].alter("axolotl leaves the limit to what generates. This one is TRL's.")
     if recipe.task == "distill":
-        weight, temperature = recipe.read_as("kd_alpha", 1), recipe["temperature"].number or 1
-        # axolotl multiplies its KL term by the square of the temperature.
-        recipe.put("distill.kl_weight", weight.number and round(weight.number * temperature**2, 12), weight)
+        recipe.carry(weight := recipe.read_as("kd_alpha", 1), "distill.kl_weight")
+        if recipe["temperature"].value != 1:
+            weight.alter("axolotl logs the KL term times the square of the temperature, but its gradient is zlaunch's.")
 
 
 def _saving(recipe: Recipe) -> None:

@@ -59,6 +59,10 @@ LABELLED = {
 # The columns of an answer, which a `type` that is a section names, and may give a format.
 ANSWERS = {"dpo": ("chosen", "rejected"), "kto": ("completion", "label")}
 CHATS = ("chat_template", "axolotl.integrations.kd.chat_template")
+TRANSFORM = (
+    "zlaunch runs no transform, so the model and the rewards would get the rows as they are stored. Save the "
+    "transformed rows once, and put that file in `data.path`: docs/recipes.md has the lines."
+)
 # What stands around Alpaca's two system prompts, and the question with and without an input, in each `alpaca:STYLE`.
 ALPACA_STYLES = {
     "alpaca:chat": ("SYSTEM: {}\n", "USER: {instruction}\n{input}\nASSISTANT:", "USER: {instruction}\nASSISTANT:"),
@@ -143,6 +147,9 @@ def _dataset(recipe: Recipe, key: str, entry: Config) -> Dataset:
             recipe.put("data.template", False, kind)
         else:
             (kind if kind.text else entry["path"]).alter("Rows of plain text get the chat template, as the others do.")
+    elif recipe.task == "grpo" and kind.text:
+        recipe.put("data.template", False)  # for the rows that the transform makes
+        kind.refuse(TRANSFORM)
     elif recipe.task in ANSWERS and kind.is_unset:
         _own_columns(recipe, dataset, entry.section("type"))
     elif recipe.objective == "orpo" and kind.word == "chat_template.argilla":

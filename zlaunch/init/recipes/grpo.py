@@ -18,7 +18,8 @@ REASONS = Reasons(
     },
     needless={
         "It sets up how completions are generated, and zlaunch samples them from the model that trains.": (
-            "use_vllm vllm_mode vllm_device vllm_dtype vllm_model_impl vllm_server_* vllm_group_port vllm_gpu_* "
+            "use_vllm vllm_mode vllm_device vllm_dtype vllm_model_impl vllm_*port vllm_gpu_* "
+            "vllm_server_host vllm_server_base_url vllm_server_timeout "
             "vllm_max_* vllm_enable_* vllm_*_parallel_size vllm_enforce_eager vllm_lora_sync vllm_sync_interval "
             "vllm_limit_mm_* vllm_mm_* vllm_disable_* vllm_use_async_engine ds3_gather_for_generation "
             "cache_implementation use_transformers_* transformers_continuous_* sleep_level offload_model "
@@ -44,7 +45,7 @@ REASONS = Reasons(
     },
     lacking={
         ONE_UPDATE: "num_iterations replay_buffer_size reroll_start_fraction",
-        ONE_TURN: "max_tool_calling_iterations rollout_func multi_turn_scheduler max_turns *gym_env",
+        ONE_TURN: "max_tool_calling_iterations rollout_func multi_turn_scheduler max_turns *gym_env *_pass_dataset",
         "zlaunch samples by temperature, top_k, top_p and min_p alone.": (
             "repetition_penalty generation_kwargs.* stop_words *_regex vllm_quantization"
         ),

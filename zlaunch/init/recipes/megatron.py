@@ -60,6 +60,11 @@ REASONS = Reasons(
 )
 
 
+def _adapter(recipe: Recipe) -> None:
+    recipe.defaults.pop("disable_dropout", None)  # Only the trainers that come from TRL turn it off.
+    swift.adapter(recipe)
+
+
 def _training(recipe: Recipe) -> None:
     recipe.carry(recipe["global_batch_size"], "train.batch_size")
     swift.packing(recipe)
@@ -108,7 +113,7 @@ MEGATRON_SWIFT = Dialect(
         swift.tokenizer,
         swift.data,
         output,
-        swift.adapter,
+        _adapter,
         _training,
         swift.loss,
         trainer.saving,

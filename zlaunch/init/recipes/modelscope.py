@@ -72,6 +72,11 @@ MIRRORS = {
     "AI-ModelScope/ultrafeedback-binarized-preferences-cleaned-kto": Mirror(
         "argilla/ultrafeedback-binarized-preferences-cleaned-kto"
     ),
+    "hjh0119/shareAI-Llama3-DPO-zh-en-emoji": Mirror(
+        "shareAI/DPO-zh-en-emoji",
+        {"columns": {"question": "prompt", "answer_zh": "chosen", "answer_en": "rejected"}},
+        "Emoji keep the variation selector that ms-swift strips.",
+    ),
     "swift/RLAIF-V-Dataset": Mirror("openbmb/RLAIF-V-Dataset", {"columns": {"question": "prompt"}}),
     "swift/self-cognition": Mirror(SELF_COGNITION),
 }

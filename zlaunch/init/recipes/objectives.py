@@ -51,12 +51,13 @@ REASONS = Reasons(
         ),
         "zlaunch plans where the teacher is kept.": "offload_teacher_model teacher_deepspeed teacher_model_type",
     },
+    changed={"zlaunch compares all of the teacher's tokens, and not only its likeliest.": "gkd_logits_topk"},
     lacking={
         "This task's loss has no term for the answers' cross-entropy.": "rpo_alpha pref_ftx",
         "zlaunch has no such term in its loss.": "ld_alpha *use_weighting pref_bco_weight alpha",
         "The reference is the model that training starts from.": "*sync_ref_model ref_model* ref_adapters",
         "The teacher writes no answers in zlaunch. Generate them first, and train on that file.": "seq_kd",
-        NO_TEACHER: "teacher_model_server gkd_logits_topk teacher_adapters",
+        NO_TEACHER: "teacher_model_server teacher_adapters",
         "This task samples by the temperature alone.": "top_p top_k min_p",
     },
 )
@@ -124,9 +125,11 @@ def _orpo(recipe: Recipe) -> None:
 
 def _simpo(recipe: Recipe) -> None:
     recipe.put("train.loss", "simpo")
-    if (kind := recipe["loss_type"]).word in ("simpo", "sigmoid"):  # The paper's code calls it sigmoid.
+    kind, ratio = recipe["loss_type"], recipe["gamma_beta_ratio"]
+    # The paper's code calls its loss sigmoid, which in the other tools is CPO's.
+    if kind.word == ("simpo" if ratio.number is None else "sigmoid"):
         kind.settle(Outcome.CARRIED, "train.loss")
-    if (ratio := recipe["gamma_beta_ratio"]).number is not None:
+    if ratio.number is not None:
         recipe.put("train.margin", round(ratio.number * (recipe["beta"].number or 0), 12), ratio)
     else:
         recipe.carry(recipe["simpo_gamma"], "train.margin")

@@ -56,7 +56,7 @@ TASKS = {"": "sft", "causal_lm": "sft", "seq_cls": "classify"}
 # The trainer of each `rlhf_type`, and the defaults in which ms-swift differs from today's TRL.
 RLHF: dict[str, tuple[str, dict[str, Any]]] = {
     "dpo": ("dpo", {}),
-    "orpo": ("orpo", {"nll_covers_the_prompt": False}),
+    "orpo": ("orpo", {"nll_covers_the_prompt": False, "loss_scale": "default"}),
     "simpo": ("simpo", {"beta": 2, "simpo_gamma": 1}),
     "kto": ("kto", {}),
     "rm": ("reward", {}),
@@ -66,7 +66,6 @@ RLHF: dict[str, tuple[str, dict[str, Any]]] = {
             "max_new_tokens": None,
             "max_completion_length": 512,
             "temperature_softens_the_loss": True,
-            "loss_scale": "last_round",
         },
     ),
     "grpo": (
@@ -116,6 +115,7 @@ REASONS = Reasons(
             "ENV.USE_MCORE_GDN ENV.VLLM_*"
         ),
         trainer.SPREADS: "device_groups.*",
+        "It is the script's own variable, or says where programs are.": "ENV.*[a-z]* ENV.PYTHONPATH",
         trainer.CACHE: "load_from_cache_file download_mode",
         "The model's own files decide it.": "model_type check_model",
         "The labels come from the data.": "num_labels",
@@ -147,12 +147,12 @@ def task(recipe: Recipe) -> None:
     if kind.word not in TASKS:
         recipe.other_objective(kind)
     if method.word == "cpo" and recipe["loss_type"].word == "simpo":
-        objectives.choose(recipe, "simpo", kind, method, simpo_gamma=1)
+        objectives.choose(recipe, "simpo", kind, method, simpo_gamma=1, loss_scale="last_round")
     elif method.word and method.word not in RLHF:
         recipe.other_objective(method)
     elif method.word or recipe.verb == "rlhf":
         objective, defaults = RLHF[method.word or "dpo"]
-        objectives.choose(recipe, objective, kind, method, **defaults)
+        objectives.choose(recipe, objective, kind, method, **{"loss_scale": "last_round"} | defaults)
     else:
         objectives.choose(recipe, TASKS[kind.word], kind)
     if recipe.verb == "pt":
@@ -279,6 +279,8 @@ def _trained_tokens(recipe: Recipe, scale: Setting) -> None:
     parts = scale.word.split("+")
     if recipe.task in ("sft", "distill"):
         recipe.put("data.train_on", next((TRAINED[part] for part in parts if part in TRAINED), "answers"), scale)
+    elif recipe.task in ("dpo", "kto") and {"default", "all"} & set(parts):
+        scale.alter("zlaunch scores a chat's last answer alone, and ms-swift what comes before it too.")
     if "ignore_empty_think" in parts:
         change = "With thinking off, the empty reasoning is part of the prompt. Rows that have some are refused."
         recipe.put("model.template_options.enable_thinking", False, scale, change=change)
@@ -373,7 +375,9 @@ def adapter(recipe: Recipe) -> None:
 
 def _batch(recipe: Recipe) -> None:
     each, nodes, processes = (recipe[f"ENV.{name}"] for name in ("NPROC_PER_NODE", "NNODES", "NUM_PROCESSES"))
-    sharing, shared_by = trainer.sizes(recipe, "sequence_parallel_size", "deepspeed_autotp_size")
+    # GRPO accumulates more passes where GPUs share a row, so that its batch stays that of all GPUs.
+    splits_rows = [] if recipe.task == "grpo" else ["sequence_parallel_size"]
+    sharing, shared_by = trainer.sizes(recipe, *splits_rows, "deepspeed_autotp_size")
     counts = [setting for setting in (each, nodes, processes) if setting.text]
     if not all(setting.count for setting in counts):
         stated = None

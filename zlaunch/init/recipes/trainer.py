@@ -332,10 +332,11 @@ def _best_step(recipe: Recipe) -> None:
     if patience.is_on:
         recipe.carry(patience, "eval.patience")
     if best.is_on or patience.is_on:
-        recipe.needless("A lower validation loss is better.", "greater_is_better")
+        recipe.needless("A lower validation loss, or a higher reward, is better.", "greater_is_better")
         judge = metric if metric.text else recipe["predict_with_generate"]  # With that, ms-swift's default is ROUGE.
-        if judge.is_on and judge.word not in ("loss", "eval_loss"):
-            judge.refuse("zlaunch compares steps by their validation loss.")
+        ours = "reward" if recipe.task == "grpo" else "loss"
+        if judge.is_on and judge.word.removeprefix("eval_") != ours:
+            judge.refuse(f"zlaunch compares steps by their validation {ours}.")
         metric.settle(Outcome.NEEDLESS, "zlaunch does the same.")
     best.settle(Outcome.NEEDLESS, "It is off.")
 

@@ -1,10 +1,10 @@
 """The YAML and commands of TRL's scripts, and of those built on them: the alignment handbook, open-r1 and SimPO."""
 
 import re
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any
 
-from zlaunch.init.columns import columns_at
+from zlaunch.init.columns import columns_at, first_rows_at, marks_bad_answers
 from zlaunch.init.convert import read_values
 from zlaunch.init.ledger import Config, Outcome, Reasons, Setting
 from zlaunch.init.recipes import grpo, objectives, rewards, trainer
@@ -46,7 +46,7 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 # The code of SimPO's paper has a trainer of its own, whose margin is a share of beta.
 SIMPO_PAPER = {"beta": 2, "gamma_beta_ratio": 0.25, "cpo_alpha": 0, "learning_rate": 5e-5, "bf16": False}
 # GRPO's defaults have changed. Each release here has keys that later ones lack, or is the one that open-r1 pins.
-_OLDER: dict[str, Any] = {"max_completion_length": 256, "use_bias_correction_kl": False}
+_OLDER: dict[str, Any] = {"max_completion_length": 256, "max_prompt_length": 512, "use_bias_correction_kl": False}
 RELEASES: dict[str, tuple[str, dict[str, Any]]] = {
     "0.18": ("dataset_prompt_column system_prompt", _OLDER | {"beta": 0.04, "loss_type": "bnpo", "bf16": False}),
     "0.15": ("vllm_device", _OLDER | {"beta": 0.04, "loss_type": "grpo", "temperature": 0.9, "bf16": False}),
@@ -102,23 +102,40 @@ REASONS = Reasons(
 
 def _task(recipe: Recipe) -> None:
     name = recipe.verb.partition("_")[0] or _guessed_trainer(recipe)
-    own = SIMPO_PAPER if name == "simpo" and (recipe.verb or recipe["gamma_beta_ratio"].text) else {}
-    if name == "cpo":  # Of its losses, zlaunch has one.
-        name = "simpo" if recipe["loss_type"].word == "simpo" else name
+    asks_for_simpo = recipe["loss_type"].word == "simpo"  # TRL's CPO trains another loss unless it is asked.
+    own = SIMPO_PAPER if name == "simpo" and not asks_for_simpo else {}
+    if name == "cpo" and asks_for_simpo:
+        name = "simpo"
     if name not in objectives.TASKS:
         advice = "" if recipe.verb or recipe.source.task else " If it is for one of those, give --task."
+        advice = " For SimPO, add `loss_type: simpo`." if name == "cpo" else advice
         recipe.stop(f"it seems to be for {name}, and zlaunch has {OBJECTIVES}.{advice}")
     objectives.choose(recipe, name, **{"learning_rate": 1e-6} | OWN_DEFAULTS.get(name, {}) | own)
-    if not recipe.verb and not recipe.source.task:
-        recipe.notes.append(f"The recipe does not name its trainer, and is taken for TRL's {name}. --task chooses.")
+    if not recipe.verb:
+        _note_the_guess(recipe, "the SimPO paper's" if own else f"TRL's {name}")
     if name == "grpo":
         _release(recipe)
 
 
-def _guessed_trainer(recipe: Recipe) -> str:
-    path, task = recipe.source.path, recipe.source.task
+def _note_the_guess(recipe: Recipe, guess: str) -> None:
+    note = f"The recipe does not name its trainer, and is taken for {guess}."
+    if not recipe.source.task:
+        recipe.notes.append(f"{note} --task chooses.")
+    elif recipe.objective == "dpo" and (named := _in_path(recipe)) in ("orpo", "simpo"):
+        recipe.notes.append(f"{note} For the {named} that its path names, leave out --task.")
+    elif recipe.objective != recipe.task:
+        recipe.notes.append(note)
+
+
+def _in_path(recipe: Recipe) -> str:
+    path = recipe.source.path
     found = IN_A_PATH.search(path.stem.lower()) or IN_A_PATH.fullmatch(path.absolute().parent.name.lower())
-    in_path = found[1] if found else ""
+    return found[1] if found else ""
+
+
+def _guessed_trainer(recipe: Recipe) -> str:
+    """By its keys, then by --task, then by its path, and then by its data."""
+    in_path, task = _in_path(recipe), recipe.source.task
     by_keys = [name for name, keys in KEYS.items() if any(recipe.config[key].text for key in keys.split())]
     losses = {name.lower() for name in recipe["loss_type"].names}
     by_keys += [name for name in ("kto", "simpo") if name in losses]
@@ -126,18 +143,16 @@ def _guessed_trainer(recipe: Recipe) -> str:
         by_keys.append("reward")
     if by_keys[:1] == ["distillation"] and (in_path == "gkd" or recipe["max_new_tokens"].text):
         return "gkd"
-    if by_keys[:1] == ["cpo"] and in_path == "simpo" and not losses:
-        return in_path
     if by_keys and (in_path != "rloo" or task):  # RLOO has GRPO's keys.
         return by_keys[0]
     if task:
-        return in_path if objectives.TASKS.get(in_path) == task else OF_A_TASK.get(task, task)
-    if in_path not in ("", "sft"):
-        return in_path
-    columns = [] if in_path else [known or set() for known in _known_columns(recipe)]
-    if any({"completion", "label"} <= known for known in columns):
-        return "kto"
+        return OF_A_TASK.get(task, task)
     is_dpo = any(recipe.given(name).is_on for name in DPO_KEYS) or losses - {*SFT_LOSSES, "dft"}
+    if in_path not in ("", "sft") and not (in_path == "reward" and is_dpo):  # A reward model has none of DPO's keys.
+        return in_path
+    if not in_path and any(marks_bad_answers(first_rows_at(place)) for place in _places(recipe)):
+        return "kto"
+    columns = [] if in_path else [known or set() for known in _known_columns(recipe)]
     return "dpo" if is_dpo or any({"chosen", "rejected"} <= known for known in columns) else "sft"
 
 
@@ -187,12 +202,16 @@ def _entries(recipe: Recipe) -> list[Config]:
     ]
 
 
+def _places(recipe: Recipe) -> list[str]:
+    if not (entries := _entries(recipe)):
+        return [recipe["dataset_name"].text] if recipe["dataset_name"].text else []
+    return [[*entry["data_files"].names, entry["path"].text or entry["id"].text][0] for entry in entries]
+
+
 def _known_columns(recipe: Recipe) -> list[set[str] | None]:
     """Each dataset's columns, where the recipe lists them or its files are here."""
-    if not (entries := _entries(recipe)):
-        return [columns_at(recipe["dataset_name"].text)] if recipe["dataset_name"].text else []
-    places = ([*entry["data_files"].names, entry["path"].text or entry["id"].text][0] for entry in entries)
-    return [set(entry["columns"].names) or columns_at(place) for entry, place in zip(entries, places, strict=True)]
+    listed = [set(entry["columns"].names) for entry in _entries(recipe)]
+    return [names or columns_at(place) for names, place in zip_longest(listed, _places(recipe))]
 
 
 def _data(recipe: Recipe) -> None:
@@ -249,6 +268,9 @@ def _mixer(recipe: Recipe, shares: list[Setting]) -> None:
         put_datasets(recipe, key, datasets)
     if recipe.task == "sft":
         _trained_tokens(recipe, {"chat"})
+    if (empty := recipe.read_as("auto_insert_empty_system_msg", True)).is_on:
+        empty.alter("A chat with no system turn gets no empty one, so the template may write its own.")
+    empty.settle(Outcome.NEEDLESS, "It is off.")
 
 
 def _named(recipe: Recipe, key: str, split: str) -> Dataset:
