@@ -1,10 +1,15 @@
 """Rows and specs for reward models, and scores as a user of the stock loaders takes them."""
 
+import io
+import json
+
 import torch
 import transformers
 from transformers import AutoModelForSequenceClassification
 
 from tests.support import jobs, tiny
+from zlaunch.generate.command import Request, run_sample
+from zlaunch.rescue import ExportOptions
 
 
 def pairs(count, seed=0, as_chat=True):
@@ -34,6 +39,24 @@ def with_new_head(base, **settings):
     """The model that `train.seed: 0` starts from."""
     torch.manual_seed(0)
     return AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, **settings)
+
+
+def in_nf4(folder, **settings):
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
+    )
+    model = AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=1, quantization_config=nf4, device_map="cpu", **settings
+    )
+    return model.dequantize(torch.float32)
+
+
+def sampled(path, prompt=None, answers=None, file=None):
+    out, notes = io.StringIO(), io.StringIO()
+    run_sample(
+        path, Request(prompt, file, None, None, None, 0, None, None, 1, answers=answers), ExportOptions(), out, notes
+    )
+    return [json.loads(line) for line in out.getvalue().splitlines()], notes.getvalue()
 
 
 def save_nested_base(folder):

@@ -2,17 +2,19 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tests.support import grpo, heads, jobs, launchers, pages, rewarding, tasks, tiny
+from tests.support.rescue import exported
 from tests.support.sweeps import sweep
-from zlaunch.errors import UsageError
+from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.evaluate.loading import load
 from zlaunch.generate.runner import LocalRunner
 from zlaunch.progress import Progress
@@ -63,9 +65,9 @@ def judge(tmp_path_factory):
     return save_judge(tmp_path_factory.mktemp("judge"))
 
 
-def save_judge(folder, template=OTHER_TEMPLATE, labels=1, **settings):
+def save_judge(folder, template=OTHER_TEMPLATE, labels=1, padding=tiny.EOS, **settings):
     torch.manual_seed(5)
-    config = tiny.config(num_labels=labels, hidden_size=64, intermediate_size=64, **settings)
+    config = tiny.config(num_labels=labels, hidden_size=64, intermediate_size=64, pad_token_id=padding, **settings)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tiny.tokenizer(template).save_pretrained(folder)
     return folder
@@ -80,8 +82,7 @@ def spec_with(folder, base, rewards, ranks=2, hangs_after=None, settings=None, *
 
 
 def stock(folder):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    return AutoModelForSequenceClassification.from_pretrained(folder, pad_token_id=tokenizer.pad_token_id), tokenizer
+    return AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
 
 
 def scored_alone(spec, prompt, completions, *overrides):
@@ -213,6 +214,38 @@ def test_a_reward_model_reads_each_text_as_in_trl(tmp_path, base, judge):
 
 
 @torch.no_grad()
+def test_a_reward_model_keeps_its_own_padding_and_gets_one_answer_in_its_template(tmp_path, base):
+    """Its chats end in the tokenizer's padding, and its config pads with another token."""
+    folder = save_judge(tmp_path / "judge", tiny.CHATML.replace("<|end|>", "</s>").replace("</s>\n", "</s>"), padding=0)
+    model, tokenizer = stock(folder)
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "So b"}]
+    tokens = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt")["input_ids"]
+    assert tokens[0, -1] == tokenizer.pad_token_id
+    spec = spec_with(tmp_path / "job", base, [{"model": str(folder)}])
+    rendered = tokenizer.apply_chat_template(chat[:1], tokenize=False, add_generation_prompt=True)
+    for prompt, completion in [([chat[0], chat[1] | {"content": "So"}], " b"), (rendered, "So b")]:
+        ours = scored_alone(spec, prompt, [completion, "a longer one"])[0]
+        assert ours[0] == pytest.approx(model(tokens).logits.item(), abs=1e-5)
+
+
+@pytest.mark.sweep
+def test_a_reward_model_in_nf4_scores_as_that_of_bitsandbytes(tmp_path, base, judge):
+    rewards = [{"model": str(judge), "name": "judge", "quantize": "nf4"}, "mine.py:texts"]
+    job = jobs.forked(spec_with(tmp_path, base, rewards, train={"steps": 2}))
+    assert_scores_as_the_stock_model(tmp_path, job, rewarding.in_nf4(judge), stock(judge)[1], 1e-4)
+
+
+@pytest.mark.sweep
+def test_a_function_that_expects_messages_or_sleeps_past_the_launchers_timeout_is_named(tmp_path, base):
+    spec = spec_with(tmp_path, base, ["odd.py:odd"], 1, rows=[{"prompt": "Q"}] * 3)
+    (tmp_path / "odd.py").write_text("def odd(completions): return [(one + 'a')[0]['content'] for one in completions]")
+    assert "Set grpo.conversational: true" in str(jobs.failure(spec))
+    (tmp_path / "odd.py").write_text("import time\ndef odd(completions): time.sleep(600)")
+    error = str(jobs.failure(spec, "launch.timeout=10", f"output={tmp_path}/other"))
+    assert "odd.py:odd did not return within 9 s (90% of launch.timeout)" in error
+
+
+@torch.no_grad()
 def test_an_encoder_gets_its_special_tokens_and_the_end_of_a_long_text(tmp_path, base):
     folder = heads.save_base(tmp_path / "bert", "bert", max_position_embeddings=12)
     rewarding.with_new_head(folder).save_pretrained(folder)
@@ -231,27 +264,38 @@ def test_an_encoder_gets_its_special_tokens_and_the_end_of_a_long_text(tmp_path,
 @pytest.mark.parametrize(
     ("lora", "as_chat"), [sweep({"rank": 2}, True), sweep({"rank": 2, "method": "dora"}, False), sweep(None, False)]
 )
-def test_a_result_of_the_reward_task_is_a_reward_model(tmp_path, base, lora, as_chat):
+def test_a_result_of_the_reward_task_gets_the_tokens_that_it_trained_on(tmp_path, base, lora, as_chat):
     rows = rewarding.pairs(8, as_chat=as_chat)
-    training = rewarding.spec_of(tmp_path, base, rows, lora=lora, data_keys={"template": as_chat})
-    (tmp_path / "other.jinja").write_text(OTHER_TEMPLATE)
-    result = jobs.forked(training, f"model.chat_template={tmp_path}/other.jinja").output / "model"
-    tokenizer = AutoTokenizer.from_pretrained(result)
-    model = (
-        PeftModel.from_pretrained(rewarding.with_new_head(base, pad_token_id=tiny.EOS), result)
-        if lora
-        else stock(result)[0]
+    model_keys = {"chat_template": "chatml", "add_tokens": ["<|im_start|>", "<|im_end|>"]} if as_chat else {}
+    training = rewarding.spec_of(
+        tmp_path, base, rows, lora=lora, data_keys={"template": as_chat}, model_keys=model_keys
     )
-    rewards = [{"model": str(result), "name": "judge"}, "mine.py:texts"]
-    spec = spec_with(tmp_path / "job", base, rewards, 3, train={"steps": 2})
-    assert_scores_as_the_stock_model(tmp_path / "job", jobs.forked(spec), model, tokenizer)
+    trained = jobs.forked(training)
+    result = trained.output / "model"
+    model, tokenizer = heads.loaded(trained.summary["results"][0])
+    (result / "README.md").unlink()
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "a"}]
+    plain = tokenizer("Qa</s>", return_tensors="pt")
+    as_trained = (rewarding.scores(model, tokenizer, [chat]) if as_chat else model(**plain).logits[0]).tolist()
 
-    bare = spec_with(tmp_path / "bare", base, rewards[:1], rows=[{"prompt": "Q"}], data_keys={"template": False})
-    as_trained = model(**tokenizer("Qa</s>", return_tensors="pt")).logits[0].tolist()
-    assert scored_alone(bare, "Q", ["a"])[0] == pytest.approx(as_trained, abs=1e-5)
-    assert scored_alone(bare, "Q", ["a"], "train.seed=1", f"grpo.rewards=[{{model: {result}, quantize: int8}}]")[
-        0
-    ] == pytest.approx(as_trained, abs=0.05)
+    spec = spec_with(tmp_path / "job", base, [{"model": str(result)}], 1, rows=[{"prompt": "Q"}])
+    for prompt, template in [("Q", True), ("Q", False), (chat[:1], True)]:
+        assert scored_alone(spec, prompt, ["a"], f"data.template={template}")[0] == pytest.approx(as_trained, abs=1e-5)
+    others = [(f"{result}, quantize: int8", 0.05)]
+    if lora:
+        others.append((exported(result, tmp_path / "merged", merge=True), 1e-5))
+    for entry, tolerance in others:
+        ours = scored_alone(spec, "Q", ["a"], f"grpo.rewards=[{{model: {entry}}}]")[0]
+        assert ours == pytest.approx(as_trained, abs=tolerance)
+    if not as_chat:
+        copy = shutil.copytree(result, tmp_path / "copy")  # It has no run that says how it was trained.
+        assert rewarding.sampled(copy, "Q", ["a"])[0] == pytest.approx(as_trained, abs=1e-4)
+        with pytest.raises(ZlaunchError, match="it was trained on plain texts"):
+            scored_alone(spec, [*chat, chat[0]], ["a"])
+        return
+    rewards = [{"model": str(result), "name": "judge"}, "mine.py:texts"]
+    spec = spec_with(tmp_path / "chats", base, rewards, 3, train={"steps": 2})
+    assert_scores_as_the_stock_model(tmp_path / "chats", jobs.forked(spec), model, tokenizer)
     rehearsal = launchers.zlaunch("rehearse", spec)
     assert "The rehearsal passed" in rehearsal.stdout, rehearsal.stderr
 

@@ -1,6 +1,5 @@
 """`task: reward` against TRL's RewardTrainer and a plain loop, and its results in the stock loaders."""
 
-import io
 import json
 
 import peft
@@ -13,24 +12,15 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from tests.support import heads, jobs, rewarding, tiny, trl_oracle
 from tests.support.files import tensors_in
 from tests.support.rescue import exactly, exported, problems
+from tests.support.rewarding import sampled
 from tests.support.sweeps import sweep
 from tests.support.tasks import checked_task
 from zlaunch.errors import UsageError
 from zlaunch.evaluate.command import run_evaluation
-from zlaunch.generate.command import Request, run_sample
 from zlaunch.progress import Progress
-from zlaunch.rescue import ExportOptions
 from zlaunch.spec import SpecFile
 
 HELD_OUT = rewarding.pairs(5, seed=1)
-
-
-def sampled(path, prompt=None, answers=None, file=None):
-    out, notes = io.StringIO(), io.StringIO()
-    run_sample(
-        path, Request(prompt, file, None, None, None, 0, None, None, 1, answers=answers), ExportOptions(), out, notes
-    )
-    return [json.loads(line) for line in out.getvalue().splitlines()], notes.getvalue()
 
 
 def assert_equals_trl(job, theirs):
@@ -99,6 +89,12 @@ def test_every_result_gives_trls_scores_in_the_stock_loaders(trained, tmp_path):
             job.output / "model", num_labels=1, pad_token_id=tokenizer.pad_token_id
         )
         torch.testing.assert_close(rewarding.scores(model, tokenizer, chats), expected)
+        model = AutoModelForSequenceClassification.from_pretrained(
+            job.output / "model", num_labels=1, pad_token_id=tokenizer.pad_token_id
+        )
+        torch.testing.assert_close(rewarding.scores(model, tokenizer, chats), expected)
+        with pytest.raises(RuntimeError, match="mismatch"):  # It must not get a random head of two labels.
+            AutoModelForSequenceClassification.from_pretrained(job.output / "model")
     whole = job.summary["results"][-1]["path"]
     score = transformers.pipeline("text-classification", whole, device="cpu")
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
@@ -206,6 +202,10 @@ def test_a_reward_model_of_trls_keeps_its_head_and_is_sampled(tmp_path, llama, s
     assert job.column("mean_reward") == pytest.approx([scores.mean().item()], abs=1e-5)
     found, _ = sampled(saved, file=tmp_path / "rows.jsonl")
     assert [row["score_chosen"] for row in found] == pytest.approx(scores[::2].tolist(), abs=1e-5)
+    if start == "adapter":
+        merged = exported(saved, tmp_path / "merged", merge=True)
+        loaded = AutoModelForSequenceClassification.from_pretrained(merged), AutoTokenizer.from_pretrained(merged)
+        torch.testing.assert_close(rewarding.scores(*loaded, rewarding.conversations(rows)), scores)
 
 
 @pytest.mark.sweep
@@ -254,6 +254,19 @@ def test_a_quantized_base_with_new_tokens_scores_as_it_trained(tmp_path):
     job = jobs.forked(spec)
     scores = rewarding.scores(*heads.loaded(job.summary["results"][0]), rewarding.conversations(HELD_OUT))
     assert scores.mean().item() == pytest.approx(job.summary["eval_mean_reward"], abs=0.03)
+
+
+@pytest.mark.sweep
+def test_a_base_in_nf4_scores_as_that_of_bitsandbytes(tmp_path):
+    base = tiny.save_model(tmp_path / "base", hidden_size=64, intermediate_size=128)
+    spec = rewarding.spec_of(
+        tmp_path, base, rewarding.pairs(7), 2, lora={}, model_keys={"quantize": "nf4"},
+        data_keys={"eval": str(tiny.save_rows(tmp_path / "held.jsonl", HELD_OUT))},
+    )  # fmt: skip
+    job = jobs.forked(spec)
+    model = peft.PeftModel.from_pretrained(rewarding.in_nf4(base, pad_token_id=tiny.EOS), job.output / "model")
+    scores = rewarding.scores(model, tiny.tokenizer(), rewarding.conversations(HELD_OUT))
+    assert scores.mean().item() == pytest.approx(job.summary["eval_mean_reward"], abs=1e-4)
 
 
 SCORES = [{"prompt": "a", "completion": "b", "score": 1}]

@@ -187,7 +187,7 @@ def test_a_failure_names_its_call_and_its_line(scored, body, words):
         ("def scores(completions): ...", {}, "mine.py has scores"),
         ("import absent_package", {}, "No module named 'absent_package'"),
         ("def score(completions, **_): ...", {"scael": 1}, "has no parameter `scael`"),
-        ("def score(completion, answer): ...", {}, "has no parameter `completions`"),
+        ("def score(completion, answer): ...", {}, "has no parameter `completions`. A reward takes that list"),
         sweep("def score(:", {}, "SyntaxError"),
         sweep("score = 3", {}, "is 3, and no function"),
     ],

@@ -22,6 +22,7 @@ from zlaunch.adapters.saved import PEFT_PREFIX
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.layouts import IMAGE_TAG
 from zlaunch.data.text.rows import IMAGE, BadRow, Turn
+from zlaunch.data.text.scored import SCORES_CHATS
 from zlaunch.data.text.vision import Vision, open_image
 from zlaunch.errors import UsageError, ZlaunchError, in_one_line, some_of
 from zlaunch.generate.result import LoadableResult, explain_loader_errors
@@ -92,10 +93,13 @@ class TextGenerator:
             self._no_images = str(why)
         # A run's own data has the system prompt that it trained with, and the length at which an encoder's text is cut.
         self._data = result.record.parsed_spec.data if result.record else DataSpec()
+        scores_texts = self._kind is REWARD and self._tokenizer.init_kwargs.get(SCORES_CHATS) is False
+        if scores_texts:
+            self._data = self._data.but(template=False)
         self.max_length = min(self._data.max_length or sys.maxsize, position_limit(self._config))
         self.encoder_with = cache(self._new_encoder)
         has_template = self._kind in (CAUSAL, REWARD) and bool(self._vision or self._tokenizer.chat_template)
-        self.as_chat = has_template and not result.trained_on_plain_text
+        self.as_chat = has_template and not (scores_texts or result.trained_on_plain_text)
 
     def prompt(
         self, text: str, image: Image | None = None, system: str | None = None, history: Sequence[Turn] = ()

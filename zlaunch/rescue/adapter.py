@@ -33,7 +33,7 @@ from zlaunch.export.model import MergedModel
 from zlaunch.export.peft import PeftFormat, published_base
 from zlaunch.export.result import Format, Loader, Result, SideFiles, save_result
 from zlaunch.files import write_json
-from zlaunch.models.classifier import INNER_PADDING, Classifier
+from zlaunch.models.classifier import INNER_PADDING, Classifier, outputs_of
 from zlaunch.models.component import parameters_on_meta
 from zlaunch.models.download import fetch_side_files
 from zlaunch.models.overrides import Overrides, overrides_of_adapter
@@ -48,6 +48,8 @@ from zlaunch.rescue.base import base_of, fetch_base, require_base
 from zlaunch.rescue.contents import FoundTensors, Rekeyed
 from zlaunch.spec import paths
 from zlaunch.spec.schema import ModelSpec
+from zlaunch.tasks.language.classify import padding_token
+from zlaunch.tasks.language.tokenizer import read_tokenizer
 from zlaunch.tensors.reader import PRECISIONS, TensorStream, WeightLayout, cast_layout, streamed
 from zlaunch.tensors.writer import save_tensors
 
@@ -285,8 +287,12 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
     def adapted(model_class: type) -> _Adapted:
         changes = _config_changes(saved, base, model_class, saved_config)
         config = _changed_config(base, changes)
-        if isinstance(padding := _auto_mapping(saved.settings).get(INNER_PADDING), int):
+        padding = _auto_mapping(saved.settings).get(INNER_PADDING)
+        if padding is None and "pad_token_id" not in changes and outputs_of(saved.layout) == 1:
+            padding = _padding_of_reward_model(config, [adapter, folder], trust_remote_code)
+        if isinstance(padding, int):
             config.get_text_config().pad_token_id = padding
+            changes |= {"pad_token_id": padding} if config.get_text_config() is config else {}
         stored_as = Classifier if model_class.__name__.endswith("ForSequenceClassification") else Pretrained
         model = stored_as(folder, model_class, config, torch.float32, **base.options)
         stored = getattr(config.get_text_config(), "vocab_size", None)  # A ViT, for one, has no tokens.
@@ -304,6 +310,16 @@ def _put_on_base(adapter: Path, folder: Path, trust_remote_code: bool, saved_con
         except DoesNotFit as misfit:
             misfits.append(misfit)
     raise misfits[0]
+
+
+def _padding_of_reward_model(config: Any, folders: list[Path], trust_remote_code: bool) -> int | None:
+    """peft does not store the token before which it scores. Trainers take the tokenizer's, or else the EOS."""
+    for folder in folders:
+        if any(folder.glob("tokenizer*")):
+            with suppress(OSError, ValueError):  # A merge needs no tokenizer that loads.
+                tokenizer = read_tokenizer(folder, trust_remote_code)
+                return padding_token(config, tokenizer, len(tokenizer))
+    return None
 
 
 def _refuse_unreadable_quantization(base: ModelSpec) -> None:

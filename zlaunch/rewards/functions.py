@@ -163,6 +163,11 @@ def _made_by(factory: Reward, options: dict[str, Any]) -> Reward:
     try:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
+        if not options and not inspect.isclass(factory):
+            raise Fault(
+                "has no parameter `completions`. A reward takes that list, and returns a list of numbers. "
+                f"If this function makes a reward, it needs `options`: {error}"
+            ) from None
         raise Fault(f"{why}, and they do not fit: {error}") from None
     if not callable(reward := factory(**options)):
         raise Fault(f"{why}, but returned {_shown(reward)}")

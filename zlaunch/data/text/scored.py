@@ -36,6 +36,8 @@ from zlaunch.data.text.rows import (
 from zlaunch.data.text.template import ANSWER, MARK, QUESTION, ChatTemplate
 
 LARGEST = 1e9  # The square of a far larger score would overflow fp32.
+# In a result's tokenizer_config.json, which every copy and merge keeps: whether it trained on chats, or on plain texts.
+SCORES_CHATS = "scores_chats"
 _SCORES = ("score", "label")
 
 Text = Document | PromptCompletion | Chat
@@ -132,11 +134,18 @@ class ScoreEncoder(FramingEncoder):
             prompt = self._bare_prompt(row)
             text = prompt + self._completion_of(row)
             return self._of_text(text, prompt) if text.strip() else EncodedRow()
-        if not self._template().is_rendered(row.prompt):
+        if not self.is_rendered(row.prompt):
             return self._of_chat(row.as_chat())
-        prompt = self._rendered_prompt(row)
+        return self._cut(self.answered(row), self._rendered_prompt(row), is_chat=True)
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether the text is in the chat template's form already."""
+        return self.data.template and self._has_template and self._template().is_rendered(text)
+
+    def answered(self, row: PromptCompletion) -> Tokens:
+        """All the tokens of a rendered prompt with its answer."""
         answer = self._completion_of(row).rstrip().removesuffix(self._template().closing_token)
-        return self._cut(self._tokens.of(prompt + answer + self._end_of_answer), prompt, is_chat=True)
+        return self._tokens.of(self._rendered_prompt(row) + answer + self._end_of_answer)
 
     @property
     def has_template(self) -> bool:
@@ -188,7 +197,7 @@ class ScoreEncoder(FramingEncoder):
 
     def _of_text(self, text: str, prompt: str = "", pair: str = "") -> EncodedRow:
         if not (self._is_framed or pair):
-            return self._cut(self._closed(text), prompt)
+            return self._cut(self._closed(text), prompt, self.is_rendered(text))
         inputs, lost = self.framed(text, pair) if pair else self.framed(text)
         tokens = array("i", inputs["input_ids"])
         if lost and len(self.tokens(prompt)) >= self._max_length:

@@ -11,7 +11,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 
 from zlaunch.adapters.methods import adapter_layers
 from zlaunch.adapters.saved import Merge, SavedAdapter
-from zlaunch.data.text.scored import ScoreEncoder
+from zlaunch.data.text.scored import SCORES_CHATS, ScoreEncoder
 from zlaunch.errors import about
 from zlaunch.export.base_loading import base_lines
 from zlaunch.export.model import MergedModel, TrainedModel
@@ -37,7 +37,7 @@ from zlaunch.progress import Progress
 from zlaunch.run.folder import ResultPaths
 from zlaunch.spec import Spec
 from zlaunch.spec.paths import hub_commit, is_hub_id
-from zlaunch.tasks.language.kinds import CAUSAL, SEQ2SEQ
+from zlaunch.tasks.language.kinds import CAUSAL, REWARD, SEQ2SEQ
 from zlaunch.tasks.language.tokenizer import Tokenization, auto_tokenizer_differs
 from zlaunch.tensors.reader import PRECISIONS, TensorStream, known_shapes, size_of
 
@@ -65,11 +65,14 @@ class LanguageExport(Exporter):
         self._tokenization = tokenization
         encoder = tokenization.encoder
         self._prompting = Prompting.of(spec, chat, encoder.ending if isinstance(encoder, ScoreEncoder) else "")
+        settings = {SCORES_CHATS: bool(chat)} if tokenization.kind is REWARD else {}
         trusts = spec.model.trust_remote_code
         # BART's published config, for one, names the class that has no head.
         is_renamed = tokenization.kind is SEQ2SEQ and not base.is_declared_class
         config = {"architectures": [type(base.module).__name__]} if is_renamed else {}
-        self._files = _TokenizerFiles(config=config, tokenization=tokenization, stop_tokens=stop_tokens, trusts=trusts)
+        self._files = _TokenizerFiles(
+            config=config, tokenization=tokenization, settings=settings, stop_tokens=stop_tokens, trusts=trusts
+        )
         # On a GPU, transformers would download kernels, and fail where the hub is offline.
         self._loader = Loader("transformers", base.model_class.__name__, trusts, options={"use_kernels": False})
 
@@ -150,6 +153,7 @@ class _TokenizerFiles(SideFiles):
     checks = ("tokenizer",)
 
     tokenization: Tokenization
+    settings: dict[str, Any]  # further keys of tokenizer_config.json
     stop_tokens: list[int] | None
     trusts: bool
     of_adapter: bool = False
@@ -159,8 +163,9 @@ class _TokenizerFiles(SideFiles):
         if not self.of_adapter:
             self.tokenization.overrides.amend_config(folder)
             super().write(folder)
-        if self.tokenization.kind.pools:
-            _save_padding_token(self.tokenization, folder)
+        if settings := self.settings | _padding_setting(self.tokenization):
+            file = folder / "tokenizer_config.json"
+            write_json(file, (json.loads(file.read_bytes()) if file.exists() else {}) | settings)
         if self.stop_tokens:
             save_stop_tokens(self.stop_tokens, self.tokenization.folder, folder)
 
@@ -180,10 +185,9 @@ class _TokenizerFiles(SideFiles):
         return lines
 
 
-def _save_padding_token(tokenization: Tokenization, folder: Path) -> None:
+def _padding_setting(tokenization: Tokenization) -> dict[str, Any]:
     """Gives the tokenizer the padding that the model pools by. Otherwise a batch would be read at its padding."""
     tokenizer = tokenization.tokenizer
-    if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= tokenization.vocabulary:
-        file = folder / "tokenizer_config.json"
-        token = tokenizer.convert_ids_to_tokens(tokenization.config.get_text_config().pad_token_id)
-        write_json(file, (json.loads(file.read_bytes()) if file.exists() else {}) | {"pad_token": token})
+    if not tokenization.kind.pools or tokenizer.pad_token_id in range(tokenization.vocabulary):
+        return {}
+    return {"pad_token": tokenizer.convert_ids_to_tokens(tokenization.config.get_text_config().pad_token_id)}

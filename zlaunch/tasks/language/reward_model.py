@@ -13,8 +13,9 @@ from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Runner
 from zlaunch.cache import digest_of
 from zlaunch.compat.huggingface import attention_implementation
-from zlaunch.data.text.rows import BadRow
-from zlaunch.data.text.scored import ScoreEncoder
+from zlaunch.data.text.layouts import PromptCompletion
+from zlaunch.data.text.rows import BadRow, turns_of
+from zlaunch.data.text.scored import SCORES_CHATS, ScoreEncoder
 from zlaunch.errors import UsageError
 from zlaunch.models.classifier import outputs_of
 from zlaunch.models.overrides import overrides_of_adapter
@@ -49,6 +50,8 @@ def reward_files(job: Spec, source: FrozenSpec, folder: str | None = None) -> Fr
         if Path(source.adapter, "tokenizer_config.json").exists():
             with source.blamed(), explain_load_errors(source.model, "tokenizer"):
                 tokenization.tokenizer = read_tokenizer(Path(source.adapter), source.model.trust_remote_code)
+            if any(info.shape[:1] == (len(tokenization.tokenizer),) for info in adapter.layout.values()):
+                tokenization.vocabulary = max(tokenization.vocabulary, len(tokenization.tokenizer))  # It added tokens.
     if outputs != 1:
         has = f"a head of {outputs} outputs, and a reward model has one" if outputs else "no trained head that scores"
         raise UsageError(
@@ -57,12 +60,15 @@ def reward_files(job: Spec, source: FrozenSpec, folder: str | None = None) -> Fr
             source.key_for("path"),
         )
     config.num_labels = 1
-    config.get_text_config().pad_token_id = padding_token(config, tokenization.tokenizer)
+    text = config.get_text_config()
+    # It has learnt to score the last token before this one. An adapter's config is only its base's.
+    if adapter or getattr(text, "pad_token_id", None) not in range(tokenization.vocabulary):
+        text.pad_token_id = padding_token(config, tokenization.tokenizer, tokenization.vocabulary)
     return files
 
 
 class RewardModel(FrozenModel):
-    """`is_chat` says whether the policy gets a text prompt as a user's turn."""
+    """A text prompt is a user's turn if it was in this model's training. Where that is not known, `is_chat` decides."""
 
     def __init__(self, files: FrozenFiles, is_chat: bool, progress: Progress) -> None:
         super().__init__(files, "reward model", progress)
@@ -70,26 +76,26 @@ class RewardModel(FrozenModel):
         self.limit = position_limit(config)
         self._tokenizer = files.tokenization.tokenizer
         self._encoder = ScoreEncoder(self._tokenizer, self.limit)
-        self._is_chat = is_chat and self._encoder.has_template
-        # A text would otherwise lack the token at which the model has learnt to score it.
-        self._closes_texts = not self._encoder.ending or _is_trained_here(Path(files.source.adapter or files.folder))
+        self._scores_chats: bool | None = self._tokenizer.init_kwargs.get(SCORES_CHATS)
+        self._is_chat = self._encoder.has_template and (is_chat if self._scores_chats is None else self._scores_chats)
         # An encoder-decoder needs as many EOS tokens in each row of a pass.
         is_odd = config.model_type in SEES_PADDING or config.is_encoder_decoder
         self._most_rows = 1 if is_odd or config.get_text_config().pad_token_id is None else MOST_ROWS
 
     def identity(self) -> str:
         """Its template decides its scores too."""
-        return digest_of([super().identity(), self._tokenizer.chat_template])
+        return digest_of([super().identity(), self._tokenizer.chat_template, self._scores_chats])
 
     def tokens(self, prompt: Any, completion: str) -> list[int]:
         """All the tokens that it is to score, however many. It raises BadRow if its template refuses them."""
-        if isinstance(prompt, str) and self._is_chat:
-            prompt = [{"role": "user", "content": prompt}]
         if not isinstance(prompt, str):
-            if not self._encoder.has_template:
-                raise BadRow("it has no chat template, and the prompt is a chat. Give its tokenizer one.")
-            return self._encoder.tokens([*prompt, {"role": "assistant", "content": completion}])
-        if self._closes_texts:
+            return self._chat_tokens(prompt, completion)
+        if self._is_chat and self._encoder.is_rendered(prompt):
+            return self._encoder.answered(PromptCompletion(prompt, completion)).tolist()
+        if self._is_chat:
+            return self._chat_tokens([{"role": "user", "content": prompt}], completion)
+        # A text would otherwise lack the token at which the model has learnt to score it.
+        if self._scores_chats is not None or not self._encoder.ending:
             return self._encoder.tokens(prompt + completion)
         return self._tokenizer(prompt + completion, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -111,6 +117,18 @@ class RewardModel(FrozenModel):
         longest = min(longest, self.limit)
         return max(longest, min(MOST_TOKENS, self._most_rows * longest)) * (block + longest * pair)
 
+    def _chat_tokens(self, messages: list[Any], completion: str) -> list[int]:
+        *before, last = turns = turns_of(messages, "prompt")
+        if self._scores_chats is False:
+            if [turn.role for turn in turns] not in (["user"], ["system", "user"]):
+                raise BadRow("it was trained on plain texts, and the prompt has several turns. Train it on chats.")
+            return self._encoder.tokens("\n\n".join(turn.content for turn in turns) + completion)
+        if not self._encoder.has_template:
+            raise BadRow("it has no chat template, and the prompt is a chat. Give its tokenizer one.")
+        if last.role == "assistant":  # The policy has continued this turn.
+            messages, completion = [turn.message() for turn in before], last.content + completion
+        return self._encoder.tokens([*messages, {"role": "assistant", "content": completion}])
+
     def _passes(self, lengths: list[int]) -> Iterator[list[int]]:
         waiting = sorted(range(len(lengths)), key=lambda at: -lengths[at])
         while waiting:
@@ -120,10 +138,3 @@ class RewardModel(FrozenModel):
 
     def _pass(self, rows: list[list[int]], device: torch.device, numbers: list[int]) -> list[float]:
         return scores_of(self.module, [rows[at] for at in numbers], device).tolist()
-
-
-def _is_trained_here(folder: Path) -> bool:
-    """Whether the model card is that of a result of `task: reward`."""
-    card = folder / "README.md"
-    lines = card.read_text("utf-8", "replace").splitlines() if card.is_file() else []
-    return {"- zlaunch", "task: reward"} <= set(map(str.strip, lines))

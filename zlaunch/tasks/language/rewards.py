@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -35,7 +36,17 @@ from zlaunch.tasks.rollouts import Mean, RolloutRunner
 KEY = "grpo.rewards"
 OFFLINE = "HF_HUB_OFFLINE"
 AGREE_SECONDS = 0.5  # The ranks meet this often while they wait, so that no collective times out.
+# The launcher ends an idle job after launch.timeout, with no name and no checkpoint. A reward is given up sooner.
+OF_LAUNCH_TIMEOUT = 0.9
 DONE, BUSY, FAILED = range(3)
+_ADVICE = {
+    "TypeError: string indices must be integers": (
+        'If it reads `completion[0]["content"]`, it expects messages. Set grpo.conversational: true.'
+    ),
+    "AttributeError: 'list' object has no attribute|TypeError: expected string .* got 'list'": (
+        'Where the prompt is a chat, a completion is a list of one message. Its text is `completion[0]["content"]`.'
+    ),
+}
 # With these, a library in a reward's process would try to join the job's ranks.
 _OF_THE_RANKS = (
     "LOCAL_RANK",
@@ -177,6 +188,10 @@ class Rewards:
         """The tokens of a prompt with its completion, as the policy counts them."""
         return max(int(examples.sizes.max()) for examples in (self._task.examples, self._task.validation) if examples)
 
+    @property
+    def _longest_wait(self) -> tuple[float, str]:
+        return OF_LAUNCH_TIMEOUT * self._task.spec.launch.timeout, f"{OF_LAUNCH_TIMEOUT:.0%} of launch.timeout"
+
     def _in_words(self, entry: RewardSpec) -> str:
         what = f"the model {self.models[str(entry.name)]}" if entry.model else str(entry.name)
         return what if entry.weight == 1 else f"{what}, with the weight {entry.weight:g}"
@@ -227,7 +242,7 @@ class Rewards:
             self._process = _start(self._functions, _environment(runner) | {OFFLINE: self._inputs["hub_offline"]})
             self._end_process = weakref.finalize(self, self._process.close)
             failures = [f"The reward {entry.function}" for entry in self._functions]
-            self._wait(failures, self._task.spec.launch.timeout, "launch.timeout", runner)
+            self._wait(failures, *self._longest_wait, runner)
         shares = [
             [(number, at) for number in range(len(self._functions)) for at in range(rank, len(groups), runner.ranks)]
             for rank in range(runner.ranks)
@@ -240,8 +255,7 @@ class Rewards:
         ]
         spec = self._task.spec
         assert spec.grpo
-        # After launch.timeout, the launcher would end the job without a name or a checkpoint.
-        limit = min((spec.grpo.reward_timeout, "grpo.reward_timeout"), (spec.launch.timeout, "launch.timeout"))
+        limit = min((spec.grpo.reward_timeout, "grpo.reward_timeout"), self._longest_wait)
         by_rank = self._wait(failures, *limit, runner)
         results = {
             (at, str(self._functions[number].name)): Result(*answer)
@@ -266,7 +280,9 @@ class Rewards:
         if state == DONE:
             return runner.gather(answers or [])
         self.close()
-        raise ZlaunchError(f"{next(filter(None, runner.gather(problem)))}\n{MENDING}")
+        first = next(filter(None, runner.gather(problem)))
+        advice = [advice for error, advice in _ADVICE.items() if re.search(error, first)]
+        raise ZlaunchError("\n".join([first, *advice, MENDING]))
 
     def _call(self, group: PromptGroup, step: int) -> Call:
         done = max(0, step - 1)
