@@ -64,7 +64,7 @@ def test_specs_are_valid(page, tmp_path, monkeypatch):
     for name in (
         "examples/captain.jsonl", "train.jsonl", "my-images/a.png", "output/checkpoint-28500/a",
         "test/house.jpg", "test/room.jpg", "test/sofa.png", "test/relit/a.png", "test/unlit/a.png",
-        "models/diffusion_models/flux1-kontext-dev.safetensors",
+        "models/diffusion_models/flux1-kontext-dev.safetensors", "mine.py",
     ):  # fmt: skip
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()

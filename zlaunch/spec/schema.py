@@ -527,7 +527,7 @@ class GrpoSpec(Section):
     mask_truncated: bool = False
     """Leave completions that `grpo.max_new_tokens` cut off out of the loss."""
     reward_timeout: Positive = 300.0
-    """Seconds that a reward function may take for one group, at most `launch.timeout`."""
+    """Seconds that a reward function may take for one group, at most 90% of `launch.timeout`."""
 
 
 class DistillSpec(Section):
