@@ -152,6 +152,7 @@ HEAD_LORA = {"rank": 3, "targets": ["q_proj", "lm_head"]}
         sweep({}, {"architecture": "roberta", "max_position_embeddings": 99}, None, "zero.offload=all train.ema=0.5"),
         sweep({}, WIDER, HEAD_LORA, "train.tiled_mlp=true zero.stage=1 zero.resident=auto"),
         sweep({}, {"architecture": "mixtral"}, {"rank": 3, "also_train": ["lm_head"]}, "train.packing=false"),
+        sweep({}, WIDER, {"rank": 3}, "train.compile=true launch.processes=1"),
     ],
 )
 def test_unlike_models_train_as_in_a_plain_loop(tmp_path, of_student, of_teacher, lora, settings):

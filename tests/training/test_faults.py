@@ -222,6 +222,13 @@ def test_only_a_real_rise_is_warned_of(tmp_path, before, loss, warns):
     assert bool(validation_warning(loss, position, RunFolder(tmp_path), Spec(task="sft", output="run"))) == warns
 
 
+@pytest.mark.parametrize("on_policy", [0.5, 1])
+def test_a_rise_on_sampled_answers_may_be_chance(tmp_path, on_policy):
+    spec = Spec(task="distill", output="run", distill={"teacher": "a/b", "on_policy": on_policy})
+    warning = validation_warning(0.6, checkpoint.Position(step=9, eval_loss_before=0.5), RunFolder(tmp_path), spec)
+    assert ("may be chance" in warning) == (on_policy == 1)
+
+
 @pytest.mark.parametrize("overrides", [["train.learning_rate=2e4"], ["train.learning_rate=3", "train.optimizer=adamw"]])
 def test_an_absurd_learning_rate_is_refused(tmp_path, llama, data, overrides):
     with pytest.raises(UsageError, match="would destroy the weights"):

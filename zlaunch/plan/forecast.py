@@ -135,12 +135,8 @@ def check_longest_row_fits(spec: Spec, workload: Workload, machine: Machine) -> 
 
 def _max_lengths(spec: Spec, workload: Workload) -> list[int]:
     """The values of `data.max_length` that are worth trying. Where rows are prompts, each must keep most of them."""
-    least = workload.lengths[len(workload.lengths) // 2] if _takes_prompts(spec) else 0
+    least = workload.lengths[len(workload.lengths) // 2] if spec.takes_prompts else 0
     return [length for length in _lengths_below(workload.longest // workload.sequences) if length >= least]
-
-
-def _takes_prompts(spec: Spec) -> bool:
-    return bool(spec.grpo or (spec.distill and spec.distill.on_policy == 1))
 
 
 def _lengths_below(longest: int) -> list[int]:
@@ -195,7 +191,7 @@ def _changes_to_result(spec: Spec, workload: Workload) -> Iterator[Change]:
     if spec.distill and spec.distill.quantize != "nf4":
         yield Change("distill.quantize=nf4", 2, "the teacher in 4 bits", True)
     if spec.is_language_model:
-        effect = "longer prompts are dropped" if _takes_prompts(spec) else "longer rows are split or cut"
+        effect = "longer prompts are dropped" if spec.takes_prompts else "longer rows are split or cut"
         for step, length in enumerate(_max_lengths(spec, workload)):
             yield Change(f"data.max_length={length}", 6 + step, effect, True)
     for step, length in enumerate(_lengths_below(spec.grpo.max_new_tokens)[:3] if spec.grpo else ()):

@@ -798,6 +798,11 @@ class Spec(Section):
         return self.modality is LANGUAGE
 
     @property
+    def takes_prompts(self) -> bool:
+        """Whether the rows are prompts alone, which the model answers in training and in validation."""
+        return bool(self.grpo or (self.distill and self.distill.on_policy == 1))
+
+    @property
     def is_pipeline(self) -> bool:
         return self.modality is PIPELINE
 

@@ -298,6 +298,8 @@ def validation_warning(loss: float, position: Position, run: RunFolder, spec: Sp
         if run.checkpoint(best.step).exists():
             command = export_command(run, best.step, spec)
             sentences.append(f"That checkpoint is kept, and this exports it:\n    {command}")
+    if sentences and spec.takes_prompts and not math.isnan(loss):
+        sentences.insert(1, "Its answers are sampled, so with few validation rows that may be chance.")
     return " ".join(sentences) or None
 
 
