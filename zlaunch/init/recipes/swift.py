@@ -86,6 +86,7 @@ PAIR_COLUMNS = COLUMNS | {"response": "chosen", "rejected_response": "rejected"}
 PROMPT_COLUMNS = COLUMNS | {"solution": "completion"}  # Rewards get that column as `solution`.
 QUESTIONS = {"query", "prompt", "input", "instruction", "question", "problem"}
 ANSWERS = {"messages", "conversations", "response", "answer", "output", "completion", "label"}
+NOT_HERE = "That file is not here. Run this where you ran ms-swift."
 HELPFUL = "You are a helpful assistant."
 TEMPLATES = {
     "chatml": Template("chatml"),
@@ -204,7 +205,7 @@ def _lines_or_names(recipe: Recipe, setting: Setting) -> list[str]:
         elif file := recipe.find(name):
             tokens += read_text(file).split()
         else:
-            setting.refuse("That file is not here. Run this where you ran ms-swift.")
+            setting.refuse(NOT_HERE)
     return tokens
 
 
@@ -212,8 +213,10 @@ def tokenizer(recipe: Recipe) -> None:
     if tokens := _lines_or_names(recipe, recipe["new_special_tokens"]):
         recipe.put("model.add_tokens", tokens, recipe["new_special_tokens"])
     if (system := recipe["system"]).text.endswith(".txt"):
-        file = recipe.find(system.text)
-        recipe.put("data.system", read_text(file) if file else "", system)
+        if file := recipe.find(system.text):
+            recipe.put("data.system", read_text(file), system)
+        else:
+            system.refuse(NOT_HERE)
     elif system.text:
         recipe.put("data.system", system.text, system)
     elif system.written == "":
