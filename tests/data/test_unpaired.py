@@ -2,12 +2,14 @@
 
 import io
 import json
+import re
 
 import pytest
 
 from tests.support import heads, jobs, templates, tiny
 from tests.support.tasks import checked_task
 from zlaunch.data.text.encode import RowEncoder
+from zlaunch.data.text.framed import LABELLED_ROWS
 from zlaunch.data.text.layouts import PREFERENCE_ROWS, SFT_ROWS, Columns
 from zlaunch.data.text.rows import BadRow
 from zlaunch.data.text.unpaired import UNPAIRED_ROWS
@@ -130,6 +132,16 @@ def test_lopsided_labels_get_advice(tmp_path, llama, good, bad, settings, advice
     task, notes = checked_task(spec_of(tmp_path, llama, rated(good, bad)), *settings)
     assert task.described["Answers"] == f"{good} desirable and {bad} undesirable"
     assert advice in notes if advice else "desirable" not in notes
+
+
+def test_the_plan_counts_answers_once(tmp_path, llama):
+    assert re.search(r"Data +4 answers\n", jobs.prepared(spec_of(tmp_path, llama, rated(2, 2)))[2])
+
+
+def test_columns_of_preferences_do_not_disturb_other_tasks():
+    row = {"prompt": "Q", "completion": "A", "rejected_images": ["b.png"]}
+    assert Columns({}).select(row)["unused"] == ["rejected_images"]
+    assert Columns({}, LABELLED_ROWS).select({"text": "Q", "label": "fox", "kto_tag": True})["label"] == "fox"
 
 
 def test_a_changed_label_is_other_data(tmp_path, llama):

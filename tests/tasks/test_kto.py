@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from functools import partial
 
 import datasets
 import numpy as np
@@ -14,10 +15,12 @@ from transformers import AutoProcessor
 from tests.support import jobs, launchers, oracle, templates, tiny, trl_oracle, vision
 from tests.support.sweeps import sweep
 from tests.support.tasks import checked_task
+from tests.training.test_compile import COMPILE, seen_in, watching
 from zlaunch.data.batches import Examples
 from zlaunch.data.text.encode import RowEncoder
 from zlaunch.data.text.unpaired import UNPAIRED_ROWS
 from zlaunch.errors import UsageError
+from zlaunch.generate.runner import LocalRunner
 from zlaunch.plan.workload import Workload
 from zlaunch.tasks.language.mismatched import mismatched
 
@@ -26,6 +29,7 @@ ROWS = [
     for number, row in enumerate(tiny.rows(16))
 ]
 TRAINING, HELD_OUT = ROWS[:10], ROWS[10:]
+ALONE = LocalRunner(torch.device("cpu"))
 LONGEST = max(len(row["prompt"] + row["completion"]) for row in ROWS) + 2  # Some mismatched rows are longer.
 WEIGHTS = {"beta": 0.3, "desirable_weight": 1.2, "undesirable_weight": 0.7}
 MEASURES = {
@@ -76,9 +80,10 @@ def near(values, tolerance):
     return [None if value is None else pytest.approx(value, abs=tolerance, rel=tolerance) for value in values]
 
 
-def assert_equals_trl(job, trained, tolerance=1e-4):
+def assert_equals_trl(job, trained, tolerance=1e-5):
     for ours, theirs in (MEASURES | {"grad_norm": "grad_norm"}).items():
-        assert job.column(ours) == near(trained.column(theirs), tolerance), ours
+        allowed = max(tolerance, 5e-5) if ours == "kl" else tolerance  # fp32 rounds each of TRL's two sums by 1e-5.
+        assert job.column(ours) == near(trained.column(theirs), allowed), ours
     assert job.summary["eval_loss"] == pytest.approx(trained.trainer.evaluate()["eval_loss"], abs=tolerance)
 
 
@@ -134,6 +139,15 @@ def test_no_way_of_running_changes_the_result(tmp_path, llama, by_trl, has_lora,
 
 
 @pytest.mark.sweep
+def test_compiled_blocks_take_turns_with_the_passes_that_are_not(tmp_path, llama, by_trl):
+    trained, data = by_trl(has_lora=True)
+    spec = spec_like_trls(tmp_path, llama, data, has_lora=True)
+    job = jobs.forked(spec, "launch.processes=1", COMPILE, work=partial(watching, "aot_eager"))
+    assert_equals_trl(job, trained)
+    assert seen_in(job)["graphs"]
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
@@ -167,7 +181,7 @@ def test_pairs_are_rehearsed(tmp_path, llama):
 @pytest.mark.parametrize(
     ("has_lora", "settings", "tolerance"),
     [
-        (False, "train.precision=fp32", 1e-4),
+        (False, "train.precision=fp32", 1e-5),
         sweep(True, "train.precision=fp16 zero.offload_activations=true train.gradient_checkpointing=true", 0.1),
     ],
 )
@@ -225,8 +239,9 @@ def met(rows, step, max_length=100):
         return {name: [records[number].get(name) for number in wanted] for name in records[0]}
 
     ones = np.ones(len(records), int)
-    pairs = mismatched(Examples(load, ones, ones), np.array(step), max_length)
+    pairs = mismatched(Examples(load, ones, ones), np.array(step), max_length, ALONE)
     loaded = pairs.load(list(range(len(pairs))), 0)
+    assert pairs.sizes.tolist() == list(map(len, loaded["tokens"]))
     joined = (
         {"tokens": tokens, "trained": trained}
         for tokens, trained in zip(loaded["tokens"], loaded["trained"], strict=True)
@@ -250,6 +265,8 @@ def labelled(*texts):
         (labelled("a1", "a2", "a3", "b4"), [0, 1, 2, 3], "a.«4.» b.«3.»"),
         (labelled("a1", "b2", "c3", "d4"), [3], "d.«2.»"),
         (labelled("a1", "a2", "b3", "b4"), [0, 1], "a.«3.» a.«4.»"),
+        (labelled("a1", "b2", "a3", "b4"), [0], "a.«4.»"),  # TRL unpairs so: all good answers, and then all bad ones.
+        (labelled("a1", "a2", "a3", "b4"), [0, 1], "a.«4.» a.«4.»"),
     ],
 )
 def test_a_prompt_never_meets_its_own_answer(rows, step, expected):
@@ -265,12 +282,24 @@ def test_an_answer_of_several_turns_moves_whole_and_is_cut_at_the_length():
     assert met(rows, [0, 1], max_length=9) == ["a.«3.»", "bbb.«1.»q.«2»"]
 
 
+def test_held_out_rows_that_are_sorted_by_label_are_mixed(tmp_path, llama):
+    rows = [{"prompt": f"Q{number}", "completion": "A", "label": number < 16} for number in range(32)]
+    data, held_out = (tiny.save_rows(tmp_path / name, rows) for name in ("rows.jsonl", "held.jsonl"))
+    spec = jobs.write_spec(tmp_path, llama, data, task="kto", data_keys={"eval": str(held_out), "shuffle": True})
+    task, _ = checked_task(spec, "train.batch_size=16")
+    task.rollout = lambda _examples, rows, _step, _runner: rows
+
+    first, second = task.validation_rollouts(ALONE)
+    assert sorted([*first, *second]) == list(range(32))
+    assert 4 <= np.count_nonzero(first < 16) <= 12
+
+
 def test_the_plan_counts_a_mismatched_row_that_is_longer_than_any_row(tmp_path, llama):
     rows = [
         {"prompt": "a" * 200, "completion": "b", "label": True},
         {"prompt": "a", "completion": "b" * 200, "label": False},
     ]
     task, _ = checked_task(jobs.write_spec(tmp_path, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), task="kto"))
-    longest = mismatched(task.examples, np.arange(2), 10**6).sizes.max()
+    longest = mismatched(task.examples, np.arange(2), 10**6, ALONE).sizes.max()
     assert Workload.of(task).longest_validation >= longest > 400
     assert task.activations.evaluation

@@ -301,7 +301,7 @@ class Columns:
         if "functions" in free and "messages" in names:  # OpenAI's older name
             names.setdefault("tools", "functions")
         if "kto_tag" in free:
-            names["label"] = "kto_tag"
+            names.setdefault("label", "kto_tag")
         names |= mapped
         row_format = self.row_format
         # A renaming that makes a whole layout is the user's choice of it, whatever else the file has.
@@ -334,7 +334,7 @@ class Columns:
 
         if media := [name for name in MEDIA if name in unused]:
             raise refusal(f"it has `{media[0]}`, and only text and images can be trained on.", *media)
-        if "rejected_images" in unused:
+        if "rejected_images" in unused and PREFERENCE_ROWS.layout_of(selected):
             raise refusal("it has `rejected_images`, and both sides of a pair see the same images.", "rejected_images")
         if not self.row_format.imitates or "text" in selected:
             return

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +16,6 @@ from zlaunch.progress import Progress
 from zlaunch.spec import Spec
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.base import Inputs
-from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import LanguageTask
 from zlaunch.tasks.language.reference import Reference, disable_base_dropout
 from zlaunch.tasks.language.sequences import log_probabilities, tokens_by_side
@@ -44,13 +43,14 @@ class Dpo(LanguageTask):
             disable_base_dropout(self.model)  # Its noise would count as a difference between the sides.
         if train.sft_weight:
             self.measures = (*self.measures, SFT_LOSS)
-        if train.sft_weight and self.validation:
-            self.validation = _with_sft_scale(self.validation, cache(self._validation_sft_scale))
+        if train.sft_weight and self.validation and (texts := self._validation_text):
+            scale = cache(lambda: self._sft_scale(texts, np.arange(len(texts))))
+            self.validation = _with_sft_scale(self.validation, scale)
 
     def step_examples(self, rows: RowIndices) -> Examples:
         if not self.spec.train.sft_weight:
             return self.examples
-        scale = self._sft_scale(self._texts[0], rows)
+        scale = self._sft_scale(self._training_text, rows)
         return _with_sft_scale(self.examples, lambda: scale)
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
@@ -100,15 +100,6 @@ class Dpo(LanguageTask):
         """The loop takes the mean over these pairs. This factor makes it one over the tokens of their SFT term."""
         loaded = (texts.load(part.tolist(), 0) for part in batches(rows, ROWS_AT_ONCE))
         return len(rows) / sum(sum(self._prompt_counts(some)) + sum(tokens_by_side(some)[::2]) for some in loaded)
-
-    def _validation_sft_scale(self) -> float:
-        texts = cast(Examples, self._texts[1])
-        return self._sft_scale(texts, np.arange(len(texts)))
-
-    @cached_property
-    def _texts(self) -> tuple[Examples, Examples | None]:
-        """The training and the validation examples, without their images' pixels."""
-        return data.open_examples(self.spec, self._data)
 
     def _description(self) -> str:
         train = self.spec.train

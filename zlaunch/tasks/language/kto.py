@@ -1,6 +1,7 @@
 """Kahneman-Tversky optimization: single answers that are good or bad, against a frozen reference."""
 
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from zlaunch.api import Answer, Batch, Runner
-from zlaunch.data.batches import Examples, RowIndices
+from zlaunch.data.batches import Examples, RowIndices, batches, epoch_order
 from zlaunch.data.text.cache import TokenCache
 from zlaunch.data.text.rows import DESIRABLE
 from zlaunch.data.text.unpaired import UNPAIRED_ROWS
@@ -22,7 +23,7 @@ from zlaunch.tasks.language import data
 from zlaunch.tasks.language.base import LanguageTask
 from zlaunch.tasks.language.mismatched import mismatched
 from zlaunch.tasks.language.reference import Reference
-from zlaunch.tasks.language.sequences import log_probabilities, tokens_by_side
+from zlaunch.tasks.language.sequences import tokens_by_side
 from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner
 from zlaunch.tensors.upload import upload
 
@@ -56,8 +57,7 @@ class Kto(LanguageTask):
         good, bad = inputs["kinds"]
         self.described["Answers"] = f"{good:,} desirable and {bad:,} undesirable"
         self.counts |= {"desirable": good, "undesirable": bad}
-        if self._data["has_several_sequences"]:
-            self.example_name = "answer"
+        self.example_name = "answer"
 
     def longest_rollout_row(self) -> int:
         """The longest prompt may meet the longest answer."""
@@ -68,7 +68,7 @@ class Kto(LanguageTask):
         """Takes the KL term over the whole step, so that it depends on neither the ranks nor the micro-batches."""
         text = self._training_text if examples is self.examples else self._validation_text
         assert text
-        kl = self._kl(mismatched(text, rows, self.tokenization.max_length), runner)
+        kl = self._kl(mismatched(text, rows, self.tokenization.max_length, runner), runner)
 
         def load(wanted: list[int], step: int) -> dict[str, Any]:
             return examples.load(rows[wanted].tolist(), step) | {"kl": kl}
@@ -77,11 +77,17 @@ class Kto(LanguageTask):
         own = Examples(load, examples.sizes[rows], examples.targets[rows])
         return Rollout(own, count, measures={"kl": Mean(kl * count, count)}, counts={self.unit: count})
 
+    def validation_rollouts(self, runner: RolloutRunner) -> Iterator[Rollout]:
+        """The rows are shuffled as an epoch's are, but always alike. A batch of one kind would have another KL term."""
+        assert self.validation
+        order = epoch_order(len(self.validation), 0, 0, self.spec.data.shuffle)
+        for rows in batches(order, self.spec.train.batch_size):
+            yield self.rollout(self.validation, rows, 0, runner)
+
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         train = self.spec.train
         beta = cast(float, train.beta)
-        before = log_probabilities(self._reference.token_losses(batch, device), batch)
-        rewards = beta * (log_probabilities(self.token_losses(batch, device), batch) - before)
+        rewards = beta * self._log_ratios(batch, device)
         is_good = upload(torch.tensor(_are_desirable(batch.examples)), device)
         for kind, is_of_kind in zip(KINDS, (is_good, ~is_good), strict=True):
             batch.measured[f"reward_{kind}"] = (rewards.detach() * is_of_kind).sum()
@@ -114,22 +120,22 @@ class Kto(LanguageTask):
         assert correct is not None
         return correct.cpu()[np.repeat(_are_desirable(batch.examples), tokens_by_side(batch.examples))]
 
+    def _log_ratios(self, batch: Batch, device: torch.device) -> torch.Tensor:
+        """Each answer's log-probability, less the reference's. A difference of two long sums would lose digits."""
+        gains = self._reference.token_losses(batch, device) - self.token_losses(batch, device)
+        return torch.stack([part.sum() for part in gains.split([sum(marks) for marks in batch.examples["trained"]])])
+
     def _kl(self, pairs: Examples, runner: RolloutRunner) -> float:
         """The mean log-ratio of the model to its reference on these examples, or 0 if that is negative."""
         if self.has_images and self.tokenization.vision:
             pairs = data.with_images(pairs, self.tokenization.vision)
-
-        def log_ratio(batch: Batch) -> torch.Tensor:
-            before = self._reference.token_losses(batch, runner.device)
-            return (before - self.token_losses(batch, runner.device)).sum()
-
         own = []
         for rows, counts in self.own_micro_batches(pairs):
-            total = runner.run(partial(log_ratio, Batch(pairs.load(rows, 0), rows, 0)))
+            ratios = runner.run(partial(self._log_ratios, Batch(pairs.load(rows, 0), rows, 0), runner.device))
             if counts and self.sequence_group.rank == 0:  # Every rank of a group has the whole sum.
-                own.append(total)
+                own.append(ratios.sum())
         # The host waits for the device only here, once all passes are queued.
-        return max(0.0, sum(runner.gather(float(sum(own)))) / len(pairs))
+        return max(sum(runner.gather(float(sum(own)))) / len(pairs), 0.0)  # In this order, NaN stays NaN.
 
 
 def _are_desirable(examples: dict[str, Any]) -> list[bool]:
