@@ -17,7 +17,7 @@ from zlaunch.doctor.stock import write_job
 from zlaunch.doctor.training import Trained
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
-from zlaunch.tasks.language import loss, packing
+from zlaunch.tasks.language import loss, packing, prefix_cache
 from zlaunch.tasks.language.packing import RowMasks
 
 GB = 10**9
@@ -76,6 +76,20 @@ def masks_without_offsets(monkeypatch):
     monkeypatch.setattr(RowMasks, "mask", lambda self, part, keys: right(self, slice(0, part.stop - part.start), keys))
 
 
+def logsumexp_to_base_two(monkeypatch):
+    right = prefix_cache.attention_with_logsumexp
+
+    def wrong(*arguments):
+        attended, logsumexp = right(*arguments)
+        return attended, logsumexp / math.log(2)
+
+    monkeypatch.setattr(prefix_cache, "attention_with_logsumexp", wrong)
+
+
+def bias_ignored(monkeypatch):
+    monkeypatch.setattr(prefix_cache.PrefixCache, "prompt_bias", lambda *_: None)
+
+
 def experts_that_drift_in_16_bits(monkeypatch):
     right = Qwen3MoeExperts.forward
     monkeypatch.setattr(Qwen3MoeExperts, "forward", lambda self, x, *more: right(self, x, *more) * (4 / x.itemsize))
@@ -103,6 +117,8 @@ def scales_of_other_blocks(monkeypatch):
         ("Fused AdamW", decay_in_the_gradient),
         ("bitsandbytes", scales_of_other_blocks),
         ("Masks", masks_without_offsets),
+        ("Sampling", logsumexp_to_base_two),
+        ("Sampling", bias_ignored),
         ("Experts", experts_that_drift_in_16_bits),
     ],
 )

@@ -11,9 +11,8 @@ import torch
 from tests.support.launchers import survivors, zlaunch
 from zlaunch.doctor import against_trl, command, full, host_time, jobs, kernels, stock_flux, training
 
-KERNELS = {
-    name: ["ok"] for name in ("Matmul", "Attention", "Chunked loss", "Fused AdamW", "bitsandbytes", "Masks", "Experts")
-}
+_ALWAYS_USED = ("Matmul", "Attention", "Chunked loss", "Fused AdamW", "bitsandbytes", "Masks", "Sampling", "Experts")
+KERNELS = {name: ["ok"] for name in _ALWAYS_USED}
 
 
 def verdicts(out):
@@ -49,7 +48,7 @@ def assert_proved(launcher, measured_jobs):
     assert (launcher.status, launcher.err) == (0, ""), launcher.out
     found = verdicts(launcher.out)
     assert found.items() >= KERNELS.items()
-    assert found["Parity"] == ["ok"] * (3 + measured_jobs)
+    assert found["Parity"] == ["ok"] * (4 + measured_jobs)
     assert (found["Resume"], found["Memory"], len(found["Speed"])) == (["ok"], ["ok"] * measured_jobs, 2)
     return found
 
@@ -142,7 +141,7 @@ def test_faults_in_training_are_each_found(start):
     assert launcher.status == 1
     found = verdicts(launcher.out)
     assert found.items() >= KERNELS.items()
-    assert found["Parity"][:2] == found["Memory"] == ["FAIL"] * 2
+    assert (found["Parity"][:4], found["Memory"]) == (["FAIL"] * 4, ["FAIL"] * 2)
     assert (found["Resume"], found["Compile"]) == (["FAIL"], ["skip"])
 
 

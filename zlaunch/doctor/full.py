@@ -22,6 +22,7 @@ from zlaunch.doctor.jobs import (
     WARM_UP_STEPS,
     Job,
     exact_job,
+    grpo_job,
     host_time_jobs,
     long_row_jobs,
     long_row_parity_job,
@@ -68,6 +69,7 @@ class FullCheck:
         self._exact = exact_job(scratch, machine, ranks)
         self._usual = usual_job(self._exact, machine)
         self._long = long_row_parity_job(self._exact)
+        self._grpo = grpo_job(self._exact)
         self._measured = measured_jobs(self._usual, machine, shutil.disk_usage(scratch).free)
         self._plain: dict[Job, Metrics] = {}
         self._plans: dict[Job, Plan] = {}
@@ -75,7 +77,7 @@ class FullCheck:
     def results(self) -> Iterator[CheckResult]:
         exact = self._exact
         yield from self._probes()
-        for job in (exact, self._usual, self._long):
+        for job in (exact, self._usual, self._long, self._grpo):
             yield from self._checked("Parity", job, partial(self._parity, "Parity", job, job))
         if self._machine.gpus and exact.ranks == 1:
             shared = replace(exact, name="shared", ranks=2, shares_a_gpu=True)
@@ -107,7 +109,7 @@ class FullCheck:
         """Checks the kernels and runs the plain loops, in one launch."""
         probes = []
         self._progress.stage("Writing models with random weights")
-        for job in (self._exact, self._usual, self._long, *self._measured):
+        for job in (self._exact, self._usual, self._long, self._grpo, *self._measured):
             try:
                 write_job(job)
                 probes.append(Probe(PLAIN_LOOP, job))
@@ -242,6 +244,8 @@ def parity(topic: str, job: Job, plain: Trained) -> CheckResult:
         f"{_described(job)} The reference is a plain PyTorch loop in fp32 on the same device, one row at a time. "
         "The update is the exported weights less the initial ones."
     )
+    if job.grpo:
+        method += " The rows are prompts, which that loop completes with no cache, from the same random numbers."
     if job.shares_a_gpu:
         method += " The ranks talk over gloo, since NCCL refuses to share a GPU. So NCCL between GPUs is not proved."
     return judged(topic, str(job), _differences(job, Trained.by_zlaunch(job), plain), method, WRONG_RESULTS)
@@ -347,7 +351,7 @@ def _differences(job: Job, found: Trained, wanted: Trained) -> list[Figure]:
     ends = [load_file(trained.result / file) for trained in (found, wanted)]
     updates = [torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in ends]
     return [
-        worst_error("loss", found.metrics, wanted.metrics, limits.loss),
+        worst_error("reward" if job.grpo else "loss", found.metrics, wanted.metrics, limits.loss),
         worst_error("grad_norm", found.metrics, wanted.metrics, limits.grad_norm),
         Figure("error of the update", relative_error(*updates), limits.update),
     ]

@@ -20,6 +20,8 @@ CHECKPOINT_STEP = 2
 WARM_UP_STEPS = 3
 IMAGE_SIDE = 16
 TIMESTEP_SHIFT = 3.0
+GENERATIONS = 3
+NEW_TOKENS = 6
 
 PROCESS_BYTES = 3 * 10**9
 BESIDE_TENSORS = 2 * 10**9  # the context, NCCL and fragmentation, with room to spare
@@ -86,6 +88,7 @@ class Job:
     is_killed: bool = False
     work: Literal["train", "turns", "activations"] = "train"  # of its ranks, in rank.py
     flux: bool = False  # in place of the Llama, with the same width and length of text
+    grpo: bool = False  # The rows are then prompts, and a completion's reward is 1 if its last token is even.
     keys: tuple[tuple[str, Any], ...] = ()  # further ones for the spec, such as ("train.compile", True)
 
     @property
@@ -168,6 +171,10 @@ class Job:
         if self.flux:
             spec["data"] |= {"resolution": IMAGE_SIDE, "max_length": self.shape.length, "cache": True}
             spec["train"] |= {"timestep_sampling": "uniform", "timestep_shift": TIMESTEP_SHIFT}
+        if self.grpo:
+            reward = {"function": "format", "options": {"pattern": "[02468]$"}}
+            spec["task"] = "grpo"
+            spec["grpo"] = {"rewards": [reward], "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
         for dotted, value in self.keys:
             section, key = dotted.split(".")
             spec.setdefault(section, {})[key] = value
@@ -175,6 +182,8 @@ class Job:
 
     def __str__(self) -> str:
         kind = "LoRA" if self.lora else "offloaded full fine-tune" if self.offload else "full fine-tune"
+        if self.grpo:
+            kind += " by GRPO"
         place = plural(self.ranks, "GPU" if self.device == "cuda" else "CPU rank")
         if self.shares_a_gpu:
             place = f"{self.ranks} ranks that share a GPU"
@@ -192,6 +201,12 @@ def usual_job(exact: Job, machine: "Machine") -> Job:
     """A small LoRA in the default precision. It uses SGD, since Adam magnifies rounding in small gradients."""
     precision = "fp32" if not machine.gpus else "bf16" if machine.gpus_have_bf16 else "fp16"
     return replace(exact, name="usual", precision=precision, lora=True, optimizer="sgd", learning_rate=0.1)
+
+
+def grpo_job(exact: Job) -> Job:
+    """A small LoRA that learns from its own completions. In fp32, rounding is all but sure to change no token."""
+    job = replace(exact, name="grpo", grpo=True, lora=True, keys=(("zero.gather_for_generation", True),))
+    return replace(job, batch_size=5, steps=2, optimizer="sgd", learning_rate=1.0)
 
 
 def long_row_parity_job(exact: Job) -> Job:

@@ -20,6 +20,7 @@ from zlaunch.models.quantized import QuantizedLinear
 from zlaunch.models.schemes import FourBit
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.language import loss, packing
+from zlaunch.tasks.language.decoders import SharedPrefix
 from zlaunch.tasks.language.kernels import AttentionKernels, liger_obstacle, use_liger
 from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.model import text_inputs
@@ -114,6 +115,32 @@ def masked_attention(job: Job, device: torch.device) -> list[Figure]:
     padded = _outcome(model, torch.cat([states[: len(row)] for states, row in zip(hidden, rows, strict=True)]))
     cases = {"packed rows, eager in chunks": packed, "padded rows": padded}
     return [figure for case, found in cases.items() for figure in _errors(case, found, wanted, job.precision)]
+
+
+@torch.no_grad()
+def sampling(job: Job, device: torch.device) -> list[Figure]:
+    # The window hides a whole tile of the longest prompt's keys. That prompt's rows leave before the last step.
+    prompts = _rows([165, 1, 33])
+    owners = [0, 0, 1, 2, 2, 2]
+    kept = [4, 5, 2]
+    completions = _rows([3] * len(owners))
+    rows = [prompts[owner] + completion for owner, completion in zip(owners, completions, strict=True)]
+    *tokens, last = torch.tensor(completions, device=device).T
+
+    figures = []
+    for case, settings in HEADS.items():
+        stock = _model(device, "fp32", "eager", **settings)
+        by_step = stock.lm_head(torch.stack([states[-3:] for states in _hidden_states(stock, rows)], 1))
+        wanted = torch.cat([*by_step[:-1], by_step[-1, kept]])
+        for precision in _precisions(job):
+            decoder = SharedPrefix(_model(device, precision, "sdpa", **settings).eval(), EOS, device)
+            decoder.start(prompts, owners, 3)
+            found = [decoder.step(one) for one in tokens]
+            decoder.keep(kept)
+            found.append(decoder.step(last[kept]))
+            error = max(map(relative_error, torch.cat(found), wanted))
+            figures.append(Figure(f"{case}, {precision}", error, LIMITS[precision]))
+    return figures
 
 
 def experts(job: Job, device: torch.device) -> list[Figure]:
@@ -249,6 +276,12 @@ KERNELS = {
         "Install the bitsandbytes for this CUDA version (python -m bitsandbytes), or leave model.quantize out.",
     ),
     "Masks": Kernel(masked_attention, "attention that needs a mask", _EAGER, _ANOTHER_BUILD),
+    "Sampling": Kernel(
+        sampling,
+        "logits from the shared KV cache",
+        _EAGER,
+        f"Only task: grpo and distill.on_policy need it. {_ANOTHER_BUILD}",
+    ),
     "Experts": Kernel(experts, "grouped matrix products", "the stock model in fp32 on the CPU", _ANOTHER_BUILD),
     "fla": Kernel(linear_attention, "linear attention", "the stock model in fp32 on the CPU", "pip uninstall fla-core"),
 }

@@ -1,6 +1,7 @@
 """A job with stock transformers and peft: the files that it starts from, and its training in a plain PyTorch loop.
 
-The files are a random model and adapter, the rows and the spec. The loop shares no training code with zlaunch.
+The files are a random model and adapter, the rows and the spec. The loop shares no training code with zlaunch, except
+that GRPO's draws its tokens in the same way.
 """
 
 import json
@@ -18,7 +19,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from zlaunch.doctor import stock_flux
-from zlaunch.doctor.jobs import EOS, LORA_RANK, WORDS, Job, Shape
+from zlaunch.doctor.jobs import EOS, GENERATIONS, LORA_RANK, NEW_TOKENS, WORDS, Job, Shape
+from zlaunch.tasks.language.sampler import Sampling
+from zlaunch.tasks.language.token_choice import TokenChoice, random_stream
 from zlaunch.tensors.reader import PRECISIONS, TensorInfo
 from zlaunch.tensors.writer import write_tensors
 
@@ -42,7 +45,8 @@ def write_job(job: Job) -> None:
     if job.lora and not (job.adapter / "adapter_config.json").exists():
         _write_adapter(job.shape, job.adapter)
     # The tokenizer's words are its ids, and zlaunch ends each row by itself.
-    rows = ({"text": " ".join(map(str, row[:-1]))} for batch in job.batches() for row in batch)
+    column = "prompt" if job.grpo else "text"
+    rows = ({column: " ".join(map(str, row[:-1]))} for batch in job.batches() for row in batch)
     job.data_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -130,21 +134,56 @@ def _row_by_row(job: Job, device: torch.device) -> Metrics:
     else:
         optimizer = torch.optim.AdamW(parameters, job.learning_rate, weight_decay=0)
     metrics = []
-    for rows in job.batches():
-        targets = sum(len(row) - 1 for row in rows)
-        total = 0.0
-        for row in rows:
-            tokens = torch.tensor(row, device=device)
-            logits = model(input_ids=tokens[None], use_cache=False).logits[0]
-            loss = torch.nn.functional.cross_entropy(logits[:-1], tokens[1:], reduction="sum") / targets
-            loss.backward()
-            total += loss.item()
-        metrics.append({"loss": total, "grad_norm": torch.nn.utils.clip_grad_norm_(parameters, 1).item()})
+    for step, rows in enumerate(job.batches(), 1):
+        line = _grpo_backward(model, rows, step) if job.grpo else _sft_backward(model, rows)
+        metrics.append(line | {"grad_norm": torch.nn.utils.clip_grad_norm_(parameters, 1).item()})
         optimizer.step()
         optimizer.zero_grad()
     if dist.get_rank() == 0:
         model.cpu().save_pretrained(job.plain_result)
     return metrics
+
+
+def _sft_backward(model: Any, rows: list[list[int]]) -> dict[str, float]:
+    targets = sum(len(row) - 1 for row in rows)
+    total = 0.0
+    for row in rows:
+        loss = _summed_loss(model, row[:1], row[1:]) / targets
+        loss.backward()
+        total += loss.item()
+    return {"loss": total}
+
+
+def _grpo_backward(model: Any, rows: list[list[int]], step: int) -> dict[str, float]:
+    """Samples with no cache, and takes the policy gradient. The loss is near 0, so the reward stands for it."""
+    choice = TokenChoice(Sampling(NEW_TOKENS, [EOS]), range(WORDS), model.device)
+
+    @torch.no_grad()
+    def complete(prompt: list[int], row: int, generation: int) -> list[int]:
+        stream = random_stream((0, step, row), generation)
+        tokens: list[int] = []
+        while len(tokens) < NEW_TOKENS and EOS not in tokens:
+            tokens.append(int(choice(_logits(model, prompt + tokens)[-1:], [stream])))
+        return tokens
+
+    prompts = {number: row[:-1] for number, row in enumerate(rows, (step - 1) * len(rows))}
+    sampled = [(prompt, complete(prompt, row, one)) for row, prompt in prompts.items() for one in range(GENERATIONS)]
+    words = [[token for token in tokens if token != EOS] for _, tokens in sampled]
+    rewards = torch.tensor([float(bool(some) and some[-1] % 2 == 0) for some in words]).view(-1, GENERATIONS)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    targets = sum(len(tokens) for _, tokens in sampled)
+    for (prompt, tokens), advantage in zip(sampled, advantages.flatten().tolist(), strict=True):
+        (_summed_loss(model, prompt, tokens) * advantage / targets).backward()
+    return {"reward": rewards.mean().item()}
+
+
+def _summed_loss(model: Any, prompt: list[int], targets: list[int]) -> torch.Tensor:
+    logits = _logits(model, prompt + targets)[len(prompt) - 1 : -1]
+    return torch.nn.functional.cross_entropy(logits, torch.tensor(targets, device=model.device), reduction="sum")
+
+
+def _logits(model: Any, tokens: list[int]) -> torch.Tensor:
+    return model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
 
 
 def _timed(steps: Iterator[dict[str, float]]) -> Metrics:

@@ -85,7 +85,8 @@ class PrefixCache:
             return None
         to_end = self._lengths - torch.arange(longest + -longest % BIAS_MULTIPLE, device=self._device)
         bias = torch.zeros_like(to_end, dtype=dtype)
-        return bias.masked_fill_((to_end < 1) | (to_end > seen), torch.finfo(dtype).min / 2)[:, None, None, :longest]
+        # A GPU's kernel is written to expect -inf where a whole tile of keys is hidden. No row has all of them hidden.
+        return bias.masked_fill_((to_end < 1) | (to_end > seen), -torch.inf)[:, None, None, :longest]
 
 
 def filling_gaps(kept: list[int]) -> list[int]:
