@@ -131,6 +131,18 @@ def test_a_wrong_kernel_fails_even_within_the_limits_of_bf16(job, monkeypatch, n
     assert max(figure.value for figure in result.figures) > kernels.LIMITS["bf16"]
 
 
+@pytest.mark.gpu
+@pytest.mark.sweep
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_gpus_attention_kernel_samples_rightly_at_each_width_of_a_head(job, precision):
+    if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs a GPU with bf16")
+    figures = kernels.sampling(replace(job, precision=precision), torch.device("cuda", 0))
+
+    assert len(figures) >= len(kernels.HEADS)
+    assert [figure for figure in figures if not figure.holds] == []
+
+
 def test_a_wrong_liger_kernel_fails(job, monkeypatch):
     def wrong_norms(model):
         model.model.norm.variance_epsilon = 1

@@ -1,4 +1,4 @@
-"""A runner for one process, and the completions that a stock model gives when it reads each row whole and alone."""
+"""The completions that a stock model gives when it reads each row whole and alone."""
 
 import torch
 
@@ -6,22 +6,6 @@ from zlaunch.tasks.language.sampler import Completion
 from zlaunch.tasks.language.token_choice import TokenChoice, random_stream
 
 CPU = torch.device("cpu")
-
-
-class Alone:
-    """A `RolloutRunner` for a model that is in no engine."""
-
-    rank, ranks = 0, 1
-
-    def __init__(self, device=CPU):
-        self.device = device
-
-    def gather(self, value):
-        return [value]
-
-    @torch.no_grad()
-    def run_gathered(self, _model, work):
-        return work(True)
 
 
 @torch.no_grad()

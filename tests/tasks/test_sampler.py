@@ -1,6 +1,9 @@
 """`ModelSampler`, against a stock model that completes one row at a time, with no cache."""
 
 import copy
+import os
+import signal
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,14 +12,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from tests.support import grpo, jobs, remote_code, sweeps, tiny
-from tests.support.sampling import CPU, Alone, one_by_one
+from tests.support import grpo, jobs, oracle, quantized, remote_code, sweeps, tiny
+from tests.support.sampling import CPU, one_by_one
 from tests.tasks import test_rope
 from tests.tasks.test_decoders import model_of
 from tests.tasks.test_padded_rows import rows_of
 from zlaunch.adapters.fused import fuse_loras
-from zlaunch.errors import ZlaunchError
+from zlaunch.errors import Stopped, ZlaunchError
+from zlaunch.generate.runner import LocalRunner
 from zlaunch.tasks.language import grpo as grpo_task
+from zlaunch.tasks.language import model_sampler
 from zlaunch.tasks.language.export import COMPONENT
 from zlaunch.tasks.language.lean_layers import lean_layers, packed_bytes
 from zlaunch.tasks.language.memory import generation_sizes
@@ -36,7 +41,8 @@ def sampled(model, groups, sampling=SAMPLING, device=CPU, **options):
     """The completions, and the shape of the tokens of each call."""
     calls = []
     with model.get_input_embeddings().register_forward_pre_hook(lambda _, tokens: calls.append(tokens[0].shape)):
-        return ModelSampler(model, TOKENIZER, Alone(device), **options).sample(groups, sampling, iter(())), calls
+        sampler = ModelSampler(model, TOKENIZER, LocalRunner(device), **options)
+        return sampler.sample(groups, sampling, iter(())), calls
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "lfm2", "mamba", "openai-gpt"])
@@ -170,6 +176,82 @@ RANKS = {
 @pytest.mark.parametrize("case", sweeps.each(list(RANKS), list(RANKS)[:2]))
 def test_a_sampler_that_is_fed_the_trained_weights_gives_the_completions_of_the_ranks(tmp_path, case):
     assert_a_copy_samples_the_same(tmp_path, *RANKS[case])
+
+
+ADAPTERS = {
+    "dora": "lora.method=dora lora.dropout=0.3",
+    "token rows": "lora.train_tokens=[a,e] zero.resident=true",
+    "also_train": "lora.also_train=[lm_head,norm] lora.rslora=true",
+    "ema": "train.ema=0.8 train.gradient_checkpointing=true zero.offload=all",
+    "nf4": "model.quantize=nf4 lora.method=dora",
+    "int8": "model.quantize=int8 zero.gather_for_generation=false",
+    "fp8": "model.quantize=fp8 zero.resident=0.5",
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_the_last_validation_samples_what_the_exported_adapter_does_in_peft(tmp_path, case):
+    base = grpo.save_model(tmp_path / "model")
+    rows = [row | {"kind": "plain"} for row in grpo.PROMPTS]
+    ranks = 2 if case in ("ema", "int8") else 1
+    train = {"steps": 3, "learning_rate": 2}
+    spec = grpo.write_spec(tmp_path, base, ranks, rows, train=train, lora={"rank": 2, "alpha": 16})
+    jobs.forked(spec, f"data.eval={tmp_path}/held.jsonl", *ADAPTERS[case].split())
+
+    if "quantize" in ADAPTERS[case]:
+        base = quantized.save_rounded(base, tmp_path / "rounded", case)
+    prompts = [TOKENIZER.apply_chat_template(row["prompt"], add_generation_prompt=True) for row in grpo.HELD_OUT]
+    groups = [Group(one["input_ids"], grpo.SETTINGS["generations"], (0, 0, row)) for row, one in enumerate(prompts)]
+    sampling = Sampling(grpo.SETTINGS["max_new_tokens"], grpo.STOPS)
+    trained, untrained = (
+        [[one.tokens for one in group] for group in one_by_one(model, TOKENIZER, groups, sampling)]
+        for model in (oracle.load(tmp_path / "run/model", base), oracle.load(base))
+    )
+    recorded = grpo.completions(tmp_path)
+    assert [recorded[0, row["number"]] for row in grpo.HELD_OUT] == trained != untrained
+
+
+def with_trouble_in_step_two(trouble, run):
+    """Rank 1 meets it after its first token. Its rollout would then go on for longer than the test waits."""
+    draw, sample = model_sampler.TokenChoice.__call__, ModelSampler.sample
+
+    def troubled(*arguments):
+        if trouble == "error":
+            raise ZlaunchError("Rank 1 is in trouble.")
+        model_sampler.TokenChoice.__call__ = lambda *_: time.sleep(10 * jobs.TIMEOUT)
+        os.kill(os.getpid(), signal.SIGTERM)
+        return draw(*arguments)
+
+    def sampling(self, groups, *arguments):
+        if groups[0].key[1] == 2 and self._runner.rank == 1:
+            model_sampler.TokenChoice.__call__ = troubled
+        return sample(self, groups, *arguments)
+
+    model_sampler.CHECK_IN_SECONDS = 0
+    ModelSampler.sample = sampling
+    train_rank(run)
+
+
+def assert_trouble_costs_no_step(tmp_path, trouble, *overrides):
+    spec = grpo.write_spec(tmp_path, grpo.save_model(tmp_path / "model"), train={"steps": 2})
+    error = jobs.failure(spec, *overrides, work=partial(with_trouble_in_step_two, trouble))
+    assert isinstance(error, Stopped) if trouble == "signal" else "in trouble" in str(error)
+    assert jobs.forked(spec, *overrides).summary["resumed_from"] == 1
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("trouble", "gathers"), [("signal", True), ("signal", False), ("error", True)])
+def test_a_signal_or_an_error_on_one_rank_ends_a_rollout_and_saves_the_last_step(tmp_path, trouble, gathers):
+    assert_trouble_costs_no_step(tmp_path, trouble, f"zero.gather_for_generation={gathers}")
+
+
+@pytest.mark.gpu
+@pytest.mark.sweep
+def test_so_does_an_error_on_one_of_two_gpus(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert_trouble_costs_no_step(tmp_path, "error", "launch.device=cuda", "zero.deepspeed=null")
 
 
 @pytest.mark.gpu

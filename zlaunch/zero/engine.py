@@ -223,10 +223,16 @@ class Engine(Collectives):
 
     def run_gathered(self, model: torch.nn.Module, work: Callable[[bool], Value]) -> Value:
         """`run`. `work` is told whether the model is whole, so that each rank may call it as often as it likes."""
-        is_whole = self._stage.is_whole(model)
-        if is_whole or not self.gathers_for_generation:
-            return self.run(partial(work, is_whole))
-        return self._run(partial(work, True), self._stage.with_whole(model))
+
+        def on_whole() -> Value:
+            self._is_in_a_call = False  # No gather is left open, so the ranks can still save after an error.
+            return work(True)
+
+        if self._stage.is_whole(model):
+            return self.run(on_whole)
+        if self.gathers_for_generation:
+            return self._run(on_whole, self._stage.with_whole(model))
+        return self.run(partial(work, False))
 
     def map(
         self,

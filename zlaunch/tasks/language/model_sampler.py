@@ -1,7 +1,9 @@
 """The `Sampler` that generates with the model that trains. Each rank takes an equal share of the completions."""
 
 import itertools
+import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +26,7 @@ from zlaunch.tensors.upload import upload
 
 CACHE_TOKENS = 16384  # where no plan has settled `train.cache_tokens`
 TOKENS_PER_SYNC = 8  # The host waits for a GPU only so often, to see which rows have ended.
+CHECK_IN_SECONDS = 2  # Ranks that sample independently meet so often.
 
 
 @dataclass
@@ -93,20 +96,35 @@ class ModelSampler:
         ]
 
     def _complete(self, rows: list[_Row], sampling: Sampling, is_whole: bool) -> None:
-        """Where the weights are not whole, each call of the model is one that all ranks make."""
+        """The ranks check in with each other, so a stop is heard in time, and one that is done meets no timeout.
+
+        Where the weights are not whole, they do so before each call of the model, which all of them must make.
+        """
         model = self._model
         runner = self._runner
         choice = TokenChoice(sampling, self._known, runner.device)
+        due = time.monotonic() + CHECK_IN_SECONDS
 
-        def announce(*_call: object) -> None:
-            runner.agree(1)
+        def any_is_busy(is_busy: bool) -> bool:
+            runner.stop_if_asked()  # first, since that is where a rank that has failed waits for the others
+            return bool(runner.agree(is_busy))
 
-        with lean_layers(model, self._packs) if is_whole else model.register_forward_pre_hook(announce, prepend=True):
+        def check_in(*_call: object) -> None:
+            nonlocal due
+            if not is_whole or time.monotonic() >= due:
+                any_is_busy(True)
+                due = time.monotonic() + CHECK_IN_SECONDS
+
+        with (
+            model.register_forward_pre_hook(check_in, prepend=True),
+            lean_layers(model, self._packs) if is_whole else nullcontext(),
+        ):
             while rows := [row for row in rows if not row.is_done]:
                 for decoder, batch in self._batches(rows):
                     self._decode(decoder, batch, choice, frozenset(sampling.stop_tokens))
-        while not is_whole and runner.agree(0):
-            Uncached(model, self._padding, runner.device).start([[self._padding] * 2], [0], 0)
+        while any_is_busy(False):
+            if not is_whole:
+                Uncached(model, self._padding, runner.device).start([[self._padding] * 2], [0], 0)
 
     def _batches(self, rows: list[_Row]) -> Iterator[tuple[type[Decoder], list[_Row]]]:
         """Rows that can share a call, as many as fit. The longest come first, as they need the most memory."""
