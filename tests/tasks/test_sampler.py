@@ -20,8 +20,7 @@ from tests.tasks.test_padded_rows import rows_of
 from zlaunch.adapters.fused import fuse_loras
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.generate.runner import LocalRunner
-from zlaunch.tasks.language import grpo as grpo_task
-from zlaunch.tasks.language import model_sampler
+from zlaunch.tasks.language import model_sampler, on_policy
 from zlaunch.tasks.language.export import COMPONENT
 from zlaunch.tasks.language.lean_layers import lean_layers, packed_bytes
 from zlaunch.tasks.language.memory import generation_sizes
@@ -139,7 +138,7 @@ def train_with_both(own, log, run):
             return completions
 
     untrained = copy.deepcopy(own := OwnCopy(*own))
-    grpo_task.ModelSampler = Both
+    on_policy.ModelSampler = Both
     train_rank(run)
 
 
@@ -203,7 +202,7 @@ def test_the_last_validation_samples_what_the_exported_adapter_does_in_peft(tmp_
         base = quantized.save_rounded(base, tmp_path / "rounded", case)
     prompts = [TOKENIZER.apply_chat_template(row["prompt"], add_generation_prompt=True) for row in grpo.HELD_OUT]
     groups = [Group(one["input_ids"], grpo.SETTINGS["generations"], (0, 0, row)) for row, one in enumerate(prompts)]
-    sampling = Sampling(grpo.SETTINGS["max_new_tokens"], grpo.STOPS)
+    sampling = Sampling(grpo.SETTINGS["max_new_tokens"], [*grpo.STOPS, TOKENIZER.convert_tokens_to_ids("<|end|>")])
     trained, untrained = (
         [[one.tokens for one in group] for group in one_by_one(model, TOKENIZER, groups, sampling)]
         for model in (oracle.load(tmp_path / "run/model", base), oracle.load(base))
