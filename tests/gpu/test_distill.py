@@ -18,7 +18,7 @@ ON_GPUS = {"device": "cuda", "processes": "auto"}
         sweep(False, "train.precision=fp32 zero.offload=all train.gradient_checkpointing=true"),
         sweep(False, "train.precision=fp16 zero.resident=auto train.packing=false"),
         sweep(True, "train.precision=fp32 train.gradient_checkpointing=true zero.offload_activations=true"),
-        sweep(True, "train.precision=fp16"),
+        sweep(True, "train.precision=fp16 zero.offload=all launch.processes=1"),
         sweep(True, "train.precision=auto distill.quantize=int8 zero.resident=0.5"),
     ],
 )

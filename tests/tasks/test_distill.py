@@ -223,6 +223,7 @@ def test_a_quantized_teacher_teaches_nearly_the_same(tmp_path, llama, scheme):
     exact = plain_means(oracle.load(llama), oracle.load(teacher), ROWS[:4])["loss"].item()
     assert 1e-6 < abs(job.column("loss")[0] / exact - 1) < 0.05
     assert f"frozen parameters in {scheme}" in " ".join(job.out.split())
+    assert f"beside its teacher's {oracle.load(teacher).num_parameters() / 1000:.1f}k" in " ".join(job.out.split())
 
 
 @pytest.mark.parametrize("lora", [None, sweep({"rank": 3})])

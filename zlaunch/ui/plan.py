@@ -71,8 +71,9 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
     parameters = sizes.parameters
     if spec.is_language_model:  # A teacher, a reference or a reward model is no part of the model.
         parameters = ModelSizes.of(one for one in task.components.values() if trains(one.module)).parameters
+    teacher = f", beside its teacher's {format_count(sizes.parameters - parameters)}" if spec.distill else ""
     return {
-        "Model": f"{spec.model.path or spec.task}, {format_count(parameters)} parameters",
+        "Model": f"{spec.model.path or spec.task}, {format_count(parameters)} parameters{teacher}",
         "Trains": f"{f'a {kind} of rank {spec.lora.rank}' if spec.lora else whole}: "
         f"{sizes.trainable:,} parameters ({sizes.trainable / parameters:.2%})",
         "Data": f"{plural(len(task.examples), task.example_name)}{trained}{validation}",
