@@ -247,10 +247,10 @@ class Task(ABC):
         if self.spec.zero.offload_activations is True and device.type == "cuda":
             offload_activations(component.module for component in self.components.values())
 
-    def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
+    def rollout(self, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
         """Turns a step's rows into what it trains on. Every rank calls it, between steps, on the main thread.
 
-        `examples` are the task's own, or at step 0 its `validation`.
+        The rows are those of `examples`, or at step 0 of `validation`.
         """
         raise NotImplementedError
 
@@ -261,7 +261,7 @@ class Task(ABC):
             yield Rollout.of(self.validation)
             return
         for rows in batches(np.arange(len(self.validation)), self.spec.train.batch_size):
-            yield self.rollout(self.validation, rows, 0, runner)
+            yield self.rollout(rows, 0, runner)
 
     @abstractmethod
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:

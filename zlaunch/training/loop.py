@@ -268,7 +268,7 @@ class Loop(Training):
     def _roll_out(self, numbered: tuple[int, RowIndices]) -> _Work:
         step, rows = numbered
         self.engine.settle()  # A rollout is long, and the last step's line should not wait for it.
-        rollout = self._task.rollout(self._task.examples, rows, step, self.engine)
+        rollout = self._task.rollout(rows, step, self.engine)
         self._records.completions(step, self._steps, rollout.shown)
         share = self._load(rollout.examples, np.arange(len(rollout.examples)), rollout.targets, step)
         return _Work(step, share, {"rows": len(rows), **rollout.counts, **pooled([rollout.measures])})

@@ -265,6 +265,12 @@ class LanguageTask(Task):
         tokenization = self.tokenization
         return Generator(self.model, tokenization.tokenizer, tokenization.vision, runner, self.spec.eval.max_new_tokens)
 
+    def _text_of(self, step: int) -> Examples:
+        """The examples that a rollout's rows are of, as the token cache has them."""
+        text = self._training_text if step else self._validation_text
+        assert text
+        return text
+
     def _validation_records(self, rows: list[int]) -> Iterator[dict[str, Any]]:
         """The token cache's records, without their images' pixels."""
         assert self._validation_text

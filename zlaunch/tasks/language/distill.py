@@ -130,9 +130,8 @@ class Distill(LanguageTask):
             del batch.measured[CROSS_ENTROPY]
         return scores[0]
 
-    def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
-        given = self._training_text if step else self._validation_text
-        assert given
+    def rollout(self, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
+        given = self._text_of(step)
         measures: dict[str, Mean] = {}
         if self._samples_in(step):
             answered, measures = self._answered(given, rows, step, runner)

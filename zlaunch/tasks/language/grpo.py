@@ -109,11 +109,9 @@ class Grpo(LanguageTask):
             self._losses.transform = transform.at_temperature(temperature)
         self._losses.score = lambda logits, targets: cross_entropy(logits.float() / temperature, targets)
 
-    def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
+    def rollout(self, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
         grpo = self._grpo
-        given = self._training_text if step else self._validation_text
-        assert given
-        records = given.load(rows.tolist(), step)
+        records = self._text_of(step).load(rows.tolist(), step)
         prompts = records["tokens"]
         sampled = self._policy.sample(prompts, rows, step, runner)
         scores = self.rewards.score(self._groups(records, rows.tolist(), sampled), step, runner)

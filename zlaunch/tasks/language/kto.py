@@ -64,11 +64,11 @@ class Kto(LanguageTask):
         longest = max(int(examples.sizes.max()) for examples in (self.examples, self.validation) if examples)
         return min(2 * longest, self.tokenization.max_length)
 
-    def rollout(self, examples: Examples, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
+    def rollout(self, rows: RowIndices, step: int, runner: RolloutRunner) -> Rollout:
         """Takes the KL term over the whole step, so that it depends on neither the ranks nor the micro-batches."""
-        text = self._training_text if examples is self.examples else self._validation_text
-        assert text
-        kl = self._kl(mismatched(text, rows, self.tokenization.max_length, runner), runner)
+        examples = self.examples if step else self.validation
+        assert examples
+        kl = self._kl(mismatched(self._text_of(step), rows, self.tokenization.max_length, runner), runner)
 
         def load(wanted: list[int], step: int) -> dict[str, Any]:
             return examples.load(rows[wanted].tolist(), step) | {"kl": kl}
@@ -82,7 +82,7 @@ class Kto(LanguageTask):
         assert self.validation
         order = epoch_order(len(self.validation), 0, 0, self.spec.data.shuffle)
         for rows in batches(order, self.spec.train.batch_size):
-            yield self.rollout(self.validation, rows, 0, runner)
+            yield self.rollout(rows, 0, runner)
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
         train = self.spec.train
