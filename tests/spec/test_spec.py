@@ -256,6 +256,35 @@ def test_a_wrong_override_or_a_missing_file_is_refused(load, overrides, message)
     assert message in refusal(load, LEAST, *overrides)
 
 
+SECTIONS = {"grpo": "grpo:\n  rewards:\n    - length\n", "distill": "distill: {teacher: some/teacher}\n"}
+
+
+@pytest.mark.parametrize(
+    ("task", "override", "advice"),
+    [
+        ("grpo", "beta=0.04", "Did you mean `grpo.beta`?"),
+        ("kto", "beta=0.04", "Did you mean `train.beta`?"),
+        ("grpo", "train.beta=0.04", "has no meaning for `task: grpo`. Did you mean `grpo.beta`?"),
+        ("grpo", "train.loss=dapo", "has no meaning for `task: grpo`. Did you mean `grpo.loss`?"),
+        ("grpo", "epsilon=0.2", "so nothing is clipped."),
+        ("grpo", "train.epsilon=0.2", "so nothing is clipped."),
+        ("grpo", "grpo.rewards={function: length, wieght: 2}", "The keys of a reward are: function, "),
+        ("grpo", "grpo.rewards=lenght", "lenght is no built-in reward"),
+        ("distill", "temperature=2", "Did you mean `distill.temperature`?"),
+        ("distill", "train.max_new_tokens=9", "Did you mean `distill.max_new_tokens`?"),
+        ("distill", "distill.alpha=0.5", "Did you mean `distill.kl_weight`"),
+        ("kto", "kto.beta=0.1", "Its settings go under `train`"),
+        ("dpo", "train.loss=kto", "write `task: kto`."),
+        ("dpo", "task=ORPO", "write dpo and set `train.loss: orpo`."),
+        ("dpo", "task=rm", "Did you mean reward?"),
+    ],
+)
+def test_advice_goes_by_the_task(load, task, override, advice):
+    text = refusal(load, LEAST.replace("sft", task) + SECTIONS.get(task, ""), override)
+    assert text.startswith(f"override {override}: ")
+    assert advice in text
+
+
 def test_every_problem_is_listed_at_once_in_the_files_order(load):
     assert refusal(load, "task: sft\nbase_model: a/b\ndata: rows.jsonl\noutput_dir: o\n").splitlines() == [
         "spec.yaml:2: `base_model` is not a key. Did you mean `model`?",

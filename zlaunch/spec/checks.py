@@ -11,6 +11,7 @@ from zlaunch.spec.chat_templates import CHAT_TEMPLATES
 from zlaunch.spec.data_checks import data_problems, is_there, keyed_entries, not_found
 from zlaunch.spec.document import Key
 from zlaunch.spec.entries import is_control_folder
+from zlaunch.spec.explain import ONE_UPDATE, not_taken
 from zlaunch.spec.frozen import frozen_models
 from zlaunch.spec.optimizer import optimizer_problems
 from zlaunch.spec.patterns import bad_patterns
@@ -19,6 +20,7 @@ from zlaunch.spec.schema import ALPHA, SCRIPT, ModelSpec, PriorSpec, Spec, is_ji
 
 Problems = Iterator[tuple[Key, str]]
 
+LEAST_CLIPPING_RANGE = 0.01  # TRL's `epsilon` is 0.2. As Adam's, that would all but stop the training.
 HIGHEST_CUSTOM_RATE = 100  # a linear probe may take 30, and so may pixels that are optimized
 
 BUILDING_ON_AN_ADAPTER = (
@@ -129,15 +131,16 @@ def _built_in(spec: Spec) -> Problems:
 def _other_tasks_keys(spec: Spec) -> Problems:
     for task, row in TASKS.items():
         if row.section and task != spec.task and getattr(spec, row.section):
-            yield (row.section,), f"`{row.section}` has no meaning for `task: {spec.task}`. Remove it."
+            yield (row.section,), not_taken((row.section,), spec.task)
     if (own := spec.task_row.section) and not getattr(spec, own):
         yield ("task",), f"`task: {spec.task}` needs a `{own}` section. `zlaunch init --task {spec.task}` writes one."
     for name, keys in spec.other_tasks_keys.items():
         section = getattr(spec, name)
         for key in sorted(keys & section.model_fields_set) if section else ():
-            is_of_other_loss = spec.task == "dpo" and f"{name}.{key}" in TASKS["dpo"].keys
-            cause = f"train.loss: {spec.train.loss}" if is_of_other_loss else f"task: {spec.task}"
-            yield (name, key), f"`{name}.{key}` has no meaning for `{cause}`. Remove it."
+            if spec.task == "dpo" and f"{name}.{key}" in TASKS["dpo"].keys:
+                yield (name, key), f"`{name}.{key}` has no meaning for `train.loss: {spec.train.loss}`. Remove it."
+            else:
+                yield (name, key), not_taken((name, key), spec.task)
 
 
 def _clashes(spec: Spec) -> Problems:
@@ -228,6 +231,8 @@ def _distill(spec: Spec) -> Problems:
 def _grpo(spec: Spec) -> Problems:
     if not (grpo := spec.grpo):
         return
+    if (spec.train.epsilon or 0) >= LEAST_CLIPPING_RANGE:
+        yield ("train", "epsilon"), f"`train.epsilon` is the optimizer's, and no clipping range. {ONE_UPDATE}"
     # A stored run has the default, which changes nothing.
     if not grpo.beta and spec.lora and spec.lora.init and spec.train.reference == "base":
         yield ("train", "reference"), "with no KL term there is no reference. Set `grpo.beta`, or remove it."

@@ -80,6 +80,8 @@ class Document:
             section = section[name]
             if not isinstance(section, dict):
                 raise UsageError(f"{origin}: `{dotted(key[:depth])}` holds a value, not keys. Set it as a whole.")
+        for inner in [known for known in self.origins if known[: len(key)] == key and known != key]:
+            del self.origins[inner]  # The file's lines are no longer to blame for what lies under this key.
         self.origins[key] = origin
         structured = text.startswith(("[", "{", "'", '"'))
         section[key[-1]] = self.parse(text, key, origin) if structured else plain_value(text)

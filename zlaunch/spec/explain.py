@@ -171,7 +171,7 @@ _RENAMED = {
     "eval.negative": "neg negative_prompt validation_negative_prompt",
     "eval.size": "validation_resolution",
 }
-_ONE_UPDATE = "Remove it: each step samples its own completions and makes one update, so nothing is clipped."
+ONE_UPDATE = "Remove it: each step samples its own completions and makes one update, so nothing is clipped."
 _EXPLAINED = {
     "Did you mean `train.batch_size`? It counts a step's rows over all GPUs; `train.micro_batch_size` caps the rows "
     "that one GPU takes at once.": "per_device_train_batch_size train_batch_size train_micro_batch_size_per_gpu",
@@ -195,34 +195,41 @@ _EXPLAINED = {
     "Did you mean `grpo.max_new_tokens`, or `distill.max_new_tokens`?": "max_completion_length",
     "Did you mean `data.max_length`? It limits a prompt and its answer together.": "max_prompt_length",
     "Did you mean a reward's `weight`? Write `rewards: [{function: NAME, weight: 0.5}]`.": "reward_weights",
-    _ONE_UPDATE: "epsilon_high num_iterations steps_per_generation generation_batch_size importance_sampling_level",
+    ONE_UPDATE: "epsilon_high num_iterations steps_per_generation generation_batch_size importance_sampling_level",
+    "Remove it: the reference is the model that training starts from.": "ref_model ref_model_name_or_path",
     "Remove it: zlaunch samples from the model that trains.": "use_vllm vllm_mode vllm",
     "Remove it: every step is logged to metrics.jsonl.": "logging_steps steps_per_print",
     "Remove it: the weights are always gathered for saving.": "stage3_gather_16bit_weights_on_model_save",
     "Remove it: a spec is stored with its run. Set HF_TOKEN, or run `hf auth login`.": "token hub_token hf_token",
 }
-# Names that stand for something else in these sections than anywhere else.
-_IN_A_SECTION: dict[Key, str] = {
-    ("grpo", "epsilon"): _ONE_UPDATE,
+# Names that stand for something else under these tasks than under others.
+_UNDER_A_TASK = {
+    ("grpo", "epsilon"): ONE_UPDATE,
+    ("grpo", "loss_type"): "Did you mean `grpo.loss`?",
+    ("dpo", "loss_type"): "Did you mean `train.loss`?",
     ("distill", "beta"): "Did you mean `distill.kl`? It takes a number from 0, forward, to 1, reverse.",
+    ("distill", "alpha"): "Did you mean `distill.kl_weight` and `distill.ce_weight`, or `lora.alpha`?",
 }
+_PAIR_LOSSES = ("ipo", "orpo", "simpo")
+_OTHER_TASK_NAMES = {"rm": "reward", "reward_model": "reward", "gkd": "distill", "distillation": "distill"}
 _SUGGESTED = {f"Did you mean `{key}`?": names for key, names in _RENAMED.items()}
 ADVICE = {name: advice for advice, names in (_SUGGESTED | _EXPLAINED).items() for name in names.split()}
 
 
-def explain(error: ValidationError) -> dict[Key, str]:
+def explain(error: ValidationError, task: str) -> dict[Key, str]:
     problems: dict[Key, str] = {}
     for problem in error.errors():
         key = _as_written(problem["loc"])
         if problem["type"] == "extra_forbidden":
-            problems[key] = _unknown(key)
+            problems[key] = _unknown(key, task)
         elif problem["type"] == "missing":
             problems[key] = missing(key)
         else:
             # Pydantic reports each branch of a union, under a location of its own.
             while not options_of(key):
                 key = key[:-1]
-            problems.setdefault(key, _wrong_value(key, problem["input"]))
+            is_taken = takes(task, dotted(key))
+            problems.setdefault(key, _wrong_value(key, problem["input"]) if is_taken else not_taken(key, task))
     explained = {key[:2] for key in problems if _entry_around(key)}
     return {key: problem for key, problem in problems.items() if key not in explained}
 
@@ -239,6 +246,19 @@ def missing(key: Key) -> str:
     if _entry_around(key) or key[0] == "hub":
         return f"`{dotted(key)}` is missing. Add it."
     return f"`{dotted(key)}` is missing. Add it: a spec needs task, model, data and output."
+
+
+def not_taken(key: Key, task: str) -> str:
+    """Refuses another task's key, and names the task's own key of that name if it has one."""
+    own = f"{TASKS[task].section}.{key[-1]}" if task in TASKS else ""
+    fix = f"Did you mean `{own}`?" if own in known_keys() else "Remove it."
+    return f"`{dotted(key)}` has no meaning for `task: {task}`. {fix}"
+
+
+def takes(task: str, key: str) -> bool:
+    """A key that no row of the registry lists is for every task."""
+    owners = [name for name, row in TASKS.items() if key in row.keys or key.partition(".")[0] == row.section]
+    return task in owners or not owners or task not in TASKS
 
 
 def options_of(key: Key) -> list[Schema]:
@@ -277,22 +297,27 @@ def _keys_of(root: Schema) -> dict[str, list[Schema]]:
     return dict(walk(root, ""))
 
 
-def _unknown(key: Key) -> str:
+def _unknown(key: Key, task: str) -> str:
     written = dotted(key)
     if entry := _entry_around(key):
         keys = ", ".join(entry_keys(entry))
         if entry is PromptSpec:
             return f"`{written}` is not a key. The keys of a prompt are: {keys}. If it is text, put it in quotes."
-        return f"`{written}` is not a key. The keys of a dataset are: {keys}."
+        return f"`{written}` is not a key. The keys of a {'reward' if entry is RewardSpec else 'dataset'} are: {keys}."
     if written in known_keys():
         section, name = written.rsplit(".", 1)
         return f"`{written}` has a dot, as on the command line. In the file, indent `{name}:` under `{section}:`."
     name = str(key[-1]).strip().lstrip("-").replace("-", "_").lower()
+    if len(key) == 1 and name in ("dpo", "kto", "reward", *_PAIR_LOSSES) and task != "grpo":
+        return f"`{written}` is not a key. Its settings go under `train`, as `zlaunch init --task` shows."
     same_name = [known for known in known_keys() if known.rpartition(".")[2] == name]
+    own_section = TASKS[task].section if task in TASKS else None
+    same_name.sort(key=lambda known: (not takes(task, known), _section(known) != own_section))
     siblings = {known.rpartition(".")[2]: known for known in known_keys() if _section(known) == dotted(key[:-1])}
     meant = siblings.get(name) or next(iter(same_name), None)
     advice = f"Did you mean `{meant}`?" if meant else ADVICE.get(name)
-    advice = _IN_A_SECTION.get((key[0], name), advice)
+    if key[0] != "lora":
+        advice = _UNDER_A_TASK.get((task, name), advice)
     if key[:2] == ("zero", "deepspeed") and advice and not _section(meant or "").startswith("zero.deepspeed"):
         return f"`{written}` can't be set here, since zlaunch derives it from the spec. {advice}"
     if not advice:
@@ -315,7 +340,12 @@ def _wrong_value(key: Key, value: Any) -> str:
         names = ", ".join(options[0]["additionalProperties"]["enum"])
         return f"`{dotted(key)}` maps each of your columns to one of {names}, as in `{{question: prompt}}`."
     if key == ("task",):
-        return f"`task` must be one of {', '.join(TASKS)}, or a class of your own, as in my_task.py:MyTask."
+        message = f"`task` must be one of {', '.join(TASKS)}, or a class of your own, as in my_task.py:MyTask."
+        name = str(value).lower()
+        if name in _PAIR_LOSSES:
+            return f"{message} For {name}, write dpo and set `train.loss: {name}`."
+        close = difflib.get_close_matches(_OTHER_TASK_NAMES.get(name, name), TASKS, 1, 0.7)
+        return f"{message} Did you mean {close[0]}?" if close else message
     if key == ("report_to",):
         names = ", ".join(options[0]["items"]["enum"])
         return f"`report_to` must be none, or any of {names}, not {shown}."
@@ -326,6 +356,8 @@ def _wrong_value(key: Key, value: Any) -> str:
     if any(option.get("type") == "number" for option in options):
         options = [option for option in options if option.get("type") != "integer"]
     message = f"`{dotted(key)}` must be {' or '.join(map(_describe, options))}, not {shown}."
+    if key == ("train", "loss") and str(value).lower() == "kto":
+        return f"{message} For KTO, remove it and write `task: kto`."
     if key == ("lora",):
         return f"{message} Write `lora: {{}}` for the default LoRA, or remove the line for a full fine-tune."
     takes_text = all(option.get("type") in ("string", "array") and not _choices(option) for option in options)

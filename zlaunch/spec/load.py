@@ -83,7 +83,7 @@ class SpecFile:
         try:
             self.spec = Spec.model_validate(values).with_defaults()
         except ValidationError as error:
-            raise self._refusal(_missing_paths(values) | explain(error)) from None
+            raise self._refusal(_missing_paths(values) | explain(error, str(values.get("task")))) from None
         if problems := _missing_paths(values) or dict(checks.problems(self.spec)):
             raise self._refusal(problems)
 
