@@ -69,6 +69,22 @@ def test_many_runs_some_unfinished_or_on_other_data(runs, tmp_path):
     assert len(page_at(tmp_path / "compare.html").all("span", class_="key")) == 10
 
 
+def test_losses_of_another_kind_are_noted_and_other_tasks_keys_are_left_out(runs, tmp_path):
+    def copied(name, **train):
+        record = shutil.copytree(runs / "slow", tmp_path / name) / "config/run.json"
+        values = json.loads(record.read_text())
+        values["spec"] |= {"task": "dpo", "train": values["spec"]["train"] | {"beta": 0.1} | train}
+        record.write_text(json.dumps(values))
+        return tmp_path / name
+
+    sigmoid = copied("sigmoid", loss="sigmoid")
+
+    (note,) = Comparison([sigmoid, copied("ipo", loss="ipo")]).notes
+    assert note == "The runs differ in train.loss, train.label_smoothing, so their losses are not measured alike."
+    assert Comparison([sigmoid, copied("adam", loss="sigmoid", betas=[0.8, 0.9])]).notes == []
+    assert [row.settings for row in Comparison([sigmoid, runs / "slow"]).rows] == [{"task": "dpo"}, {"task": "sft"}]
+
+
 def test_it_replaces_only_its_own_page(runs, tmp_path):
     (tmp_path / "compare.html").write_text("mine")
 

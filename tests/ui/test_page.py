@@ -30,6 +30,7 @@ from zlaunch.run.events import Summary
 from zlaunch.run.folder import RunFolder
 from zlaunch.run.metrics import RunRecords
 from zlaunch.ui import charts, report
+from zlaunch.ui.measures import headlines
 from zlaunch.ui.screen import Screen
 
 HOSTILE = "</pre></title><script>alert(1)</script><img src=x> $\\frac{$ {{ 7 * 7 }} \"'&amp; \x1b\u202e"
@@ -328,6 +329,21 @@ def test_a_run_with_rewards_leads_with_them_and_shows_its_extremes(tmp_path):
     assert [one.text for one in latest.all("h3")] == [f"Reward {total} rows:{total}" for total in (5, 2, -1, 0)]
     assert [one.text for one in latest.all(class_="answer")] == [rf"{AS_SHOWN}\udc80"] * 4
     assert not page.all("script")
+
+
+@pytest.mark.parametrize(
+    ("measures", "names"),
+    [
+        ({"loss": 2, "kl": 2, "cross_entropy": 3, "agreement": 1}, ["loss", "cross-entropy", "agreement"]),
+        ({"loss": 2, "kl": 1, "agreement": 1}, ["loss", "KL", "agreement"]),
+        (
+            {"loss": 2, "reward": -2, "rewards/a_reward": -1, "rewards/length": -1},
+            ["reward", "a reward", "length reward"],
+        ),
+    ],
+)
+def test_the_first_figures_say_each_thing_once_and_by_its_name(measures, names):
+    assert list(headlines({f"eval_{name}": value for name, value in measures.items()}).values()) == names
 
 
 def test_the_record_of_completions_is_bounded_and_rewinds(run):

@@ -29,6 +29,7 @@ from zlaunch.rescue.base import usable_record_of
 from zlaunch.rescue.export import with_plain_adapter
 from zlaunch.run.events import with_null_for_nan
 from zlaunch.run.folder import RunFolder, first_free
+from zlaunch.run.metrics import is_rewarded
 from zlaunch.spec import Spec, SpecFile
 from zlaunch.spec.schema import ExportSpec
 from zlaunch.tasks import task_class
@@ -51,6 +52,8 @@ class Report:
     def as_text(self) -> str:
         each = list(self.measures.values())
         shown = [name for name in each[0] if any(measures[name] is not None for measures in each)]
+        if is_rewarded(each[0]):  # Its loss is only minus its reward.
+            shown.remove("loss")
         table = Table(plural(self.rows, "held-out row"), box=None, pad_edge=False)
         for name in shown:
             table.add_column(Text(name), justify="right")

@@ -47,7 +47,7 @@ def show_data(spec_file: SpecFile, ranges: list[range] | None, as_json: bool, ou
             screen.note(f"{len(np.unique(row_of[validation])):,} rows have validation sequences, which are not shown.")
         if ranges:
             shown = _of_rows(shown, row_of, ranges, screen)
-        if not as_json and not spec.grpo:
+        if not (as_json or spec.grpo or spec.task_row.scores):
             screen.note(f"The trained tokens are in {OPENS} {CLOSES}.")
     console = Console(file=out, soft_wrap=True, highlight=False)
     with printing_to(out):

@@ -16,6 +16,7 @@ from zlaunch.noise_levels import LOW_NOISE, NOISE_LEVELS
 from zlaunch.run.events import stored_summary, with_null_for_nan
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import paths
+from zlaunch.spec.explain import takes
 from zlaunch.spec.load import flat, stored_spec
 from zlaunch.ui import charts
 from zlaunch.ui.page import template
@@ -26,14 +27,18 @@ MOST_RUNS = 500
 MOST_PLOTTED = 10  # five colours, solid and dashed
 # A loss is a mean over tokens, and these keys decide which.
 _TOKEN_KEYS = (
-    "task", "data.", "distill.", "model.path", "model.revision", "model.chat_template", "model.template_options",
-    "model.add_tokens", "model.eos_token", "lora.init", "train.beta", "train.center_rewards", "train.desirable_weight",
+    "task", "data.", "model.path", "model.revision", "model.chat_template", "model.template_options",
+    "model.add_tokens", "model.eos_token", "lora.init",
+)  # fmt: skip
+# These change what a loss or a reward is, on the same tokens.
+_LOSS_KEYS = (
+    "train.beta", "train.loss", "train.margin", "train.label_smoothing", "train.sft_weight",
+    "train.sft_prompts", "train.reference", "train.center_rewards", "train.desirable_weight",
     "train.undesirable_weight",
 )  # fmt: skip
 _REWARD_KEYS = (
     "grpo.rewards", "grpo.generations", "grpo.max_new_tokens", "grpo.temperature", "grpo.top_p", "grpo.top_k",
-    "grpo.min_p",
-    "train.loss", "train.margin", "train.label_smoothing", "train.sft_weight", "train.sft_prompts",
+    "grpo.min_p", "grpo.conversational",
 )  # fmt: skip
 # A diffusion model's loss depends on how much noise it is given, and on what is weighted most.
 _NOISE_KEYS = (
@@ -73,6 +78,8 @@ class Comparison:
         self.notes = [f"Left out, since no run is recorded there: {others}."] if others else []
         settings = {run: dict(flat(stored_spec(record["spec"]).as_written())) for run, record in records.items()}
         keys = _differing(list(settings.values()))
+        if "task" in keys:  # Each task has many keys of its own, which would bury the rest.
+            keys = [key for key in keys if all(takes(values["task"], key) for values in settings.values())]
         self.rows: list[Row] = []
         self._latest: list[dict[str, float]] = []
         self._curves: list[dict[str, charts.Curve]] = []
@@ -87,8 +94,9 @@ class Comparison:
         elif contents:
             self.notes.append(f"The runs name the same {some_of(contents)}, but its files changed between them.")
         self._are_rewarded = all(record["spec"].get("grpo") for record in records.values())
-        if self._are_rewarded and (of_rewards := [key for key in keys if key.startswith(_REWARD_KEYS)]):
-            self.notes.append(f"The runs differ in {some_of(of_rewards)}, so their rewards are not measured alike.")
+        figures, deciding = ("rewards", _REWARD_KEYS) if self._are_rewarded else ("losses", _LOSS_KEYS)
+        if of_figures := [key for key in keys if key in deciding or key.startswith("distill.")]:
+            self.notes.append(f"The runs differ in {some_of(of_figures)}, so their {figures} are not measured alike.")
         of_noise = [key for key in keys if key in _NOISE_KEYS]
         trained = [values.get("train.components") or () for values in settings.values()]
         if len({frozenset(NOISE_LEVELS.keys() & parts) for parts in trained}) > 1 and LOW_NOISE in chain(*trained):

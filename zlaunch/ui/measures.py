@@ -25,8 +25,8 @@ _MEASURES = {
     "unscored": Measure("Completions with no reward", "Every reward was None.", is_headline=False),
     "reward_accuracy": Measure("Reward accuracy", "Pairs whose chosen answer has the higher reward.", True),
     "reward_margin": Measure("Reward margin", "The chosen answers' reward, minus the rejected ones'."),
-    "reward_chosen": Measure("Reward of chosen answers", "It should stay above that of the rejected.", False, False),
-    "reward_rejected": Measure("Reward of rejected answers", "It should fall.", is_headline=False),
+    "reward_chosen": Measure("Chosen reward", "It should stay above that of the rejected.", False, False),
+    "reward_rejected": Measure("Rejected reward", "It should fall.", is_headline=False),
     "sft_loss": Measure("Loss on the chosen answers", "Their cross-entropy.", is_headline=False),
     "accuracy": Measure("Accuracy", is_share=True),
     "margin": Measure("Margin", "The chosen answer's score, minus the rejected one's."),
@@ -34,10 +34,11 @@ _MEASURES = {
     "mean_reward": Measure("Mean reward", "Of all the scored texts.", is_headline=False),
     "kl": Measure("KL divergence"),
     "cross_entropy": Measure("Cross-entropy", "On the data's answers."),
-    "agreement": Measure("Agreement with the teacher", "Tokens where both have the same likeliest one.", True),
+    "agreement": Measure("Agreement", "Where its likeliest token is the teacher's.", True),
     CUT_TEXTS: Measure("Texts cut for {}", "The reward model saw only their ends.", True, False),
     LOGGED: Measure("{}", "Logged by a reward function.", is_headline=False),
 }
+_SPELLINGS = {"eval_kl": "KL", "eval_cross_entropy": "cross-entropy"}
 
 
 def measure_of(name: str) -> Measure:
@@ -58,7 +59,10 @@ def headlines(values: Mapping[str, Any]) -> dict[str, str]:
     figures = validation_figures(values).items()
     keys = {key: name for key, name in figures if measure_of(key.removeprefix("eval_")).is_headline}
     of_rewards = [key for key in keys if key.startswith(f"eval_{OF_A_REWARD}")]
-    keys |= {key: key.removeprefix(f"eval_{OF_A_REWARD}") for key in of_rewards}
+    keys |= {key: key.removeprefix(f"eval_{OF_A_REWARD}").removesuffix("_reward") + " reward" for key in of_rewards}
+    keys |= {key: name for key, name in _SPELLINGS.items() if key in keys}
+    if "eval_agreement" in keys and values.get("eval_kl") == values.get("eval_loss"):  # It is distillation's loss.
+        keys.pop("eval_kl", None)
     if len(of_rewards) == 1:  # It is the reward.
         del keys[of_rewards[0]]
     return keys

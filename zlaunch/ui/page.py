@@ -157,8 +157,8 @@ def _figures(parts: dict[str, Any], summary: dict[str, Any], goal: int | None) -
     latest = parts.get("latest", {})
     if (lead := REWARD if is_rewarded(latest) else "loss") in latest:
         yield lead.capitalize(), format_number(latest[lead]), f"at step {parts['step']:,}"
-    before_training = [key.removesuffix("_before") for key in summary if key.endswith("_before")]
-    for key, name in headlines(latest | dict.fromkeys(before_training)).items():
+    before_training = {key.removesuffix("_before"): summary[key] for key in summary if key.endswith("_before")}
+    for key, name in headlines(before_training | latest).items():
         before = summary.get(f"{key}_before")
         if key in latest:
             of_result = summary.get(key)  # It may be of an earlier step than the last.
