@@ -175,7 +175,7 @@ class Distill(LanguageTask):
         self.has_rollouts = True
         temperature = distill.sampling_temperature or distill.temperature
         self._policy = OnPolicy(self, progress, 1, distill.new_tokens, temperature=temperature)
-        at_longest = partial(self._policy.at_longest, **{SAMPLED: True})
+        at_longest = partial(self._policy.at_longest, is_sampled=True)
         prompts = self._prompt_lengths()
         self._longest_prompt = int(prompts.max())
         self.examples = at_longest(self.examples, prompts)
