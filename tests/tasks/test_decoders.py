@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import sweeps, tiny
 from tests.support.sampling import CPU, next_logits
@@ -51,6 +51,8 @@ STEPS = 8
 
 
 def model_of(architecture, attention=None, settings=None, **options):
+    if architecture not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks it")
     config = tiny.config(architecture, **copy.deepcopy(SETTINGS.get(architecture, {})) | (settings or {}))
     text = config.get_text_config()
     vars(text).update({key: value for key, value in TELLING.items() if vars(text).get(key)})

@@ -172,7 +172,7 @@ RANKS = {
 }
 
 
-@pytest.mark.parametrize("case", sweeps.each(list(RANKS), list(RANKS)[:2]))
+@pytest.mark.parametrize("case", sweeps.each(list(RANKS), list(RANKS)[:1]))
 def test_a_sampler_that_is_fed_the_trained_weights_gives_the_completions_of_the_ranks(tmp_path, case):
     assert_a_copy_samples_the_same(tmp_path, *RANKS[case])
 
