@@ -15,6 +15,7 @@ from zlaunch.adapters.fused import fuse_loras
 from zlaunch.adapters.saved import SavedAdapter
 from zlaunch.api import Answer, Batch, Runner
 from zlaunch.compat.huggingface import attention_implementation
+from zlaunch.data.batches import Examples
 from zlaunch.data.text.cache import TokenCache
 from zlaunch.data.text.encode import pieces_of
 from zlaunch.data.text.layouts import SFT_ROWS, RowFormat

@@ -38,7 +38,6 @@ from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner
 
 TEACHER = "teacher"  # its component, and its folder among the inputs and the export notes
 CROSS_ENTROPY = "cross_entropy"
-SAMPLED = "is_sampled"  # in a batch whose answers the student wrote
 
 
 class Distill(LanguageTask):
@@ -119,7 +118,7 @@ class Distill(LanguageTask):
             progress.note("The teacher's head can't work in chunks, so a micro-batch's logits take memory all at once.")
 
     def loss(self, batch: Batch, device: torch.device) -> torch.Tensor:
-        is_sampled = SAMPLED in batch.examples
+        is_sampled = "is_sampled" in batch.examples  # The student wrote its answers.
         # The cross-entropy of the student's own tokens has nothing to teach it.
         divergence = replace(self._divergence, ce_weight=0) if is_sampled else self._divergence
         score = partial(divergence, self._teachers_head(batch, device))
@@ -216,7 +215,7 @@ class Distill(LanguageTask):
             prompts = [tokens[:end] for tokens, (end,) in zip(prompts, records["prompt_lengths"], strict=True)]
         answers = [answer for (answer,) in self._policy.sample(prompts, rows, step, runner)]
         completed = [(prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
-        return examples_of(completed, **{SAMPLED: [True] * len(rows)}), length_measures(answers)
+        return examples_of(completed, is_sampled=[True] * len(rows)), length_measures(answers)
 
 
 def _section(spec: Spec) -> DistillSpec:
