@@ -177,7 +177,7 @@ class RowFormat:
     required: Mapping[str, set[str]]  # each layout's columns, in order of precedence
     optional: Mapping[str, set[str]]  # each layout's further columns; by default, those that any chat may have
     parse: Callable[[Row], Sequence[Document | PromptCompletion | Chat]]  # to the row's sides, such as a pair's two
-    usual_columns: str  # what a message advises for a file with no known header
+    usual_columns: str  # what a message advises for rows of no known layout
     # Whether the answer is a `completion`, which may have any usual name. If not, a layout names only the answers.
     has_completion: bool = True
     imitates: bool = True  # whether every answer is taught as a good one, so that rows marked as bad are refused
@@ -271,11 +271,10 @@ class Columns:
         if len(cells) < len(row) and sum(folded(name) in names.values() for name in row) > len(set(names.values())):
             raise BadRow("two columns differ only in letter case or spaces. Keep one.")
         if not layout:
-            known = "; ".join(" + ".join(sorted(needed, reverse=True)) for needed in self.row_format.required.values())
             task = None if self._renaming else suited_task(cells)
             advice = f" For {WHAT_A_TASK_TAKES[task]}, write `task: {task}`." if task else ""
             raise BadRow(
-                f"its columns ({some_of(row, 10)}) make no known layout ({known}). "
+                f"its columns ({some_of(row, 10)}) make no known layout. The usual columns are {self.usual_columns}. "
                 f"Add what it lacks, or map your columns with data.columns, as in {{question: prompt}}.{advice}"
             )
         selected = {ours: cells[theirs] for ours, theirs in names.items()}
