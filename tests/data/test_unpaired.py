@@ -1,9 +1,11 @@
 """The rows of `task: kto`, and the advice for rows that are given to another task. They are model-written."""
 
+import csv
 import io
 import json
 import re
 
+import datasets
 import pytest
 
 from tests.support import heads, jobs, templates, tiny
@@ -80,6 +82,28 @@ def test_a_pair_gives_one_answer_of_each_kind(row):
 )
 def test_a_label_is_about_the_last_answer(row):
     assert answers(row) == [("Q.A.Q.«B.»", False)]
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"rooms": ["a", "b"]}}}]}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"prompt": [QUESTION, GOOD, QUESTION], "completion": [BAD]},
+        {"prompt": [QUESTION], "completion": [CALL]},
+        {"prompt": [QUESTION], "completion": [CALL, {"role": "tool", "name": "f", "content": "it's done"}, BAD]},
+        {"prompt": [QUESTION | {"content": "array([{'a'} \"b\"], dtype=object)\\"}], "completion": [BAD]},
+        {"instruction": "Q", "output": "B", "history": [["Q", "A"], ["R", "B"]]},
+    ],
+)
+def test_a_table_that_datasets_saved_gives_its_rows(tmp_path, columns):
+    """Its cells are NumPy's print of an array, whose turns are JSON texts if they differ in shape."""
+    row = columns | {"label": False}
+    datasets.Dataset.from_list([row], on_mixed_types="use_json").to_csv(tmp_path / "rows.csv")
+    with (tmp_path / "rows.csv").open(newline="") as file:
+        (saved,) = csv.DictReader(file)
+    assert templates.shown(saved, "qwen3", UNPAIRED_ROWS) == templates.shown(row, "qwen3", UNPAIRED_ROWS)
 
 
 def test_labels_as_people_save_them():

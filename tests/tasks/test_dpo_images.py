@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 
 from tests.support import jobs, launchers, oracle, tasks, tiny, trl_oracle, vision
 from tests.support.sweeps import sweep
+from tests.training.test_compile import COMPILE, seen_in, watching
 from zlaunch.errors import UsageError
 
 EVERYTHING = ["language_model", "projector", "vision_tower"]
@@ -107,6 +108,19 @@ def test_it_equals_trl_with_text_pairs_mixed_in(
         new = expected.model.generate(**inputs, max_new_tokens=3, do_sample=False)[0, inputs.input_ids.shape[1] :]
         answer = answers[str(number)]
         assert (answer["expected"], answer["generated"]) == (row["chosen"][0]["content"][0]["text"], stock.decode(new))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("loss", ["sigmoid", "orpo"])
+def test_compiling_changes_nothing(tmp_path, model_of, pairs, loss):
+    train = {"loss": loss, "batch_size": 3, "components": EVERYTHING}
+    spec = jobs.write_spec(tmp_path, model_of("llava"), pairs, 1, task="dpo", train=train)
+    plain = jobs.forked(spec, f"output={tmp_path / 'plain'}")
+    job = jobs.forked(spec, COMPILE, work=functools.partial(watching, "aot_eager"))
+
+    for name in ("loss", "grad_norm"):
+        assert job.column(name) == pytest.approx(plain.column(name), rel=1e-5), name
+    assert seen_in(job)["graphs"]
 
 
 def test_orpo_trains_only_the_prompts_that_have_no_image(tmp_path, model_of, pairs):

@@ -34,8 +34,11 @@ RANGE_KEYS = ("train_detail", "training_detail", "training_details")
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
-_BEGINS_AN_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
-_BEGINS_A_TURN = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+_BEGINS_AN_OBJECT = re.compile(r"""\s*(\[\s*'?)?\{\s*["']""")
+_BEGINS_A_TURN = re.compile(r"""\s*\[\s*'?\{\s*["'](role|content|from)["']""")
+_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
+# NumPy prints an array with no commas, and an inner one as array([...], dtype=object). Strings match, to be passed over.
+_NUMPY = re.compile(rf"""(?P<end>{_STRING}|[}}\])])(?P<gap>\s+(?=['"{{\[]|array\())?|array(?=\()|,\s*dtype=\w+""")
 
 DESIRABLE = "desirable"  # among a record's values: whether its answer is a good one
 THINK_OPEN = "<think>"
@@ -109,14 +112,16 @@ def decoded(value: Any, name: str) -> Any:
         return json.loads(value)
     if len(value) <= MAX_REPR_CHARACTERS and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # NumPy prints an array's objects on lines of their own, with no commas.
-            return json.loads(json.dumps(ast.literal_eval(re.sub(r"\}\n +\{", "}, {", value.strip()))))
+            python = _NUMPY.sub(lambda match: (match["end"] or "") + ("," if match["gap"] else ""), value.strip())
+            return json.loads(json.dumps(ast.literal_eval(python)))
     raise BadRow(f"`{name}` must be a list or object, or JSON text of one, not {shown(value)}.")
 
 
 def objects_of(value: Any, name: str) -> list[Row]:
     value = [] if is_empty(value) else decoded(value, name)
     listed = [value] if isinstance(value, dict) else value
+    if isinstance(listed, list):  # `datasets` stores a list of objects of unlike shapes as a list of JSON texts.
+        listed = [decoded(item, name) if isinstance(item, str) and item.startswith("{") else item for item in listed]
     if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
         raise BadRow(f"`{name}` must be a list of objects, not {shown(value)}.")
     return listed
