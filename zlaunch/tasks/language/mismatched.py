@@ -41,7 +41,8 @@ def mismatched(examples: Examples, rows: RowIndices, max_length: int, runner: Ro
         pairs = [(one, lenders[n % len(lenders)]) for n, one in enumerate(step)]
 
     def load(wanted: list[int], _step: int) -> dict[str, list[Any]]:
-        joined = [_joined(*(_record(examples, one.row) for one in pairs[number]), max_length) for number in wanted]
+        records = ([_record(examples, one.row) for one in pairs[number]] for number in wanted)
+        joined = [_joined(asking, answering, max_length) for asking, answering in records]
         return {name: [record[name] for record in joined] for name in joined[0]}
 
     sizes = np.array([min(asking.prompt_length + answering.answer_length, max_length) for asking, answering in pairs])
