@@ -287,7 +287,7 @@ def test_held_out_rows_that_are_sorted_by_label_are_mixed(tmp_path, llama):
     data, held_out = (tiny.save_rows(tmp_path / name, rows) for name in ("rows.jsonl", "held.jsonl"))
     spec = jobs.write_spec(tmp_path, llama, data, task="kto", data_keys={"eval": str(held_out), "shuffle": True})
     task, _ = checked_task(spec, "train.batch_size=16")
-    task.rollout = lambda _examples, rows, _step, _runner: rows
+    task.rollout = lambda rows, _step, _runner: rows
 
     first, second = task.validation_rollouts(ALONE)
     assert sorted([*first, *second]) == list(range(32))

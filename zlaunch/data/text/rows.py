@@ -37,7 +37,7 @@ _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)}
 _BEGINS_AN_OBJECT = re.compile(r"""\s*(\[\s*'?)?\{\s*["']""")
 _BEGINS_A_TURN = re.compile(r"""\s*\[\s*'?\{\s*["'](role|content|from)["']""")
 _STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
-# NumPy prints an array with no commas, and an inner one as array([...], dtype=object). Strings match, to be passed over.
+# NumPy prints an array with no commas, and an inner one as array([...], dtype=object). Strings are passed over.
 _NUMPY = re.compile(rf"""(?P<end>{_STRING}|[}}\])])(?P<gap>\s+(?=['"{{\[]|array\())?|array(?=\()|,\s*dtype=\w+""")
 
 DESIRABLE = "desirable"  # among a record's values: whether its answer is a good one
