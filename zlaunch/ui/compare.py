@@ -95,7 +95,8 @@ class Comparison:
             self.notes.append(f"The runs name the same {some_of(contents)}, but its files changed between them.")
         self._are_rewarded = all(record["spec"].get("grpo") for record in records.values())
         figures, deciding = ("rewards", _REWARD_KEYS) if self._are_rewarded else ("losses", _LOSS_KEYS)
-        if of_figures := [key for key in keys if key in deciding or key.startswith("distill.")]:
+        of_figures = [key for key in keys if key in deciding or key.startswith("distill.")]
+        if of_figures and "task" not in keys:
             self.notes.append(f"The runs differ in {some_of(of_figures)}, so their {figures} are not measured alike.")
         of_noise = [key for key in keys if key in _NOISE_KEYS]
         trained = [values.get("train.components") or () for values in settings.values()]
