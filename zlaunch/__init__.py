@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from zlaunch.models.bases import load_pipeline
     from zlaunch.training.session import Session
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = ["Answer", "Batch", "CustomTask", "Runner", "Session", "ZlaunchError", "load_pipeline", "measure", "train"]
 _MODULES = {
     "Session": "training.session",

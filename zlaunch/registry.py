@@ -163,7 +163,7 @@ TASKS = {
         columns_advice="It takes the text layouts of `task: sft`.",
     ),
     "grpo": TaskRow(
-        "zlaunch.tasks.language.grpo:Grpo",
+        "zlaunch.tasks.language.grpo.task:Grpo",
         LANGUAGE,
         section="grpo",
         extra_keys={*_OF_SAMPLING, "train.reference"},

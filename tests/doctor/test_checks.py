@@ -17,8 +17,9 @@ from zlaunch.doctor.stock import write_job
 from zlaunch.doctor.training import Trained
 from zlaunch.plan.hardware import Machine
 from zlaunch.plan.memory import PROCESS, Memory
-from zlaunch.tasks.language import loss, packing, prefix_cache
+from zlaunch.tasks.language import loss, packing
 from zlaunch.tasks.language.packing import RowMasks
+from zlaunch.tasks.language.sampling import prefix_cache
 
 GB = 10**9
 NO_GPU = Machine(gpus=0, gpu_name="", gpu_memory=0, gpus_have_bf16=True, host_memory=16 * GB)

@@ -2,8 +2,8 @@
 
 import torch
 
-from zlaunch.tasks.language.sampler import Completion
-from zlaunch.tasks.language.token_choice import TokenChoice, random_stream
+from zlaunch.tasks.language.sampling.sampler import Completion
+from zlaunch.tasks.language.sampling.token_choice import TokenChoice, random_stream
 
 CPU = torch.device("cpu")
 

@@ -10,7 +10,8 @@ from tests.support import sweeps, tiny
 from tests.support.sampling import CPU, next_logits
 from tests.tasks.test_packing import LATENT_ATTENTION
 from tests.tasks.test_padded_rows import HYBRIDS, rows_of
-from zlaunch.tasks.language.decoders import (
+from zlaunch.tasks.language.packing import PACKABLE
+from zlaunch.tasks.language.sampling.decoders import (
     CACHEABLE,
     SharedPrefix,
     StockCache,
@@ -18,7 +19,6 @@ from zlaunch.tasks.language.decoders import (
     decoder_for,
     takes_unequal_prompts,
 )
-from zlaunch.tasks.language.packing import PACKABLE
 
 # A window ends inside the prompts at first, and then inside the completions. No scale or cap is neutral.
 TELLING = {

@@ -24,7 +24,7 @@ from zlaunch.rehearse import scratch_folder
 from zlaunch.rehearse.job import rehearse_job
 from zlaunch.run.folder import RunFolder
 from zlaunch.spec import SpecFile
-from zlaunch.tasks.language.advantages import advantages_of
+from zlaunch.tasks.language.grpo.advantages import advantages_of
 from zlaunch.ui.compare import Comparison
 from zlaunch.ui.screen import Screen
 
@@ -258,7 +258,7 @@ def with_no_room_to_sample(run):
     from zlaunch.training.loop import train_rank
 
     error = torch.OutOfMemoryError("CUDA out of memory")
-    with mock.patch("zlaunch.tasks.language.model_sampler.ModelSampler.sample", side_effect=error):
+    with mock.patch("zlaunch.tasks.language.sampling.model_sampler.ModelSampler.sample", side_effect=error):
         train_rank(run)
 
 

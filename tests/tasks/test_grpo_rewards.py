@@ -18,7 +18,7 @@ from zlaunch.errors import UsageError, ZlaunchError
 from zlaunch.evaluate.loading import load
 from zlaunch.generate.runner import LocalRunner
 from zlaunch.progress import Progress
-from zlaunch.tasks.language.rewards import PromptGroup
+from zlaunch.tasks.language.grpo.rewards import PromptGroup
 
 MINE = """
 import json, os, random

@@ -20,12 +20,12 @@ from tests.tasks.test_padded_rows import rows_of
 from zlaunch.adapters.fused import fuse_loras
 from zlaunch.errors import Stopped, ZlaunchError
 from zlaunch.generate.runner import LocalRunner
-from zlaunch.tasks.language import model_sampler, on_policy
 from zlaunch.tasks.language.export import COMPONENT
-from zlaunch.tasks.language.lean_layers import lean_layers, packed_bytes
 from zlaunch.tasks.language.memory import generation_sizes
-from zlaunch.tasks.language.model_sampler import ModelSampler
-from zlaunch.tasks.language.sampler import Group, Sampling
+from zlaunch.tasks.language.sampling import model_sampler, on_policy
+from zlaunch.tasks.language.sampling.lean_layers import lean_layers, packed_bytes
+from zlaunch.tasks.language.sampling.model_sampler import ModelSampler
+from zlaunch.tasks.language.sampling.sampler import Group, Sampling
 from zlaunch.training.loop import train_rank
 
 TOKENIZER = tiny.tokenizer()

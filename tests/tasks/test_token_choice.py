@@ -7,8 +7,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.sampling import CPU
-from zlaunch.tasks.language.sampler import Sampling
-from zlaunch.tasks.language.token_choice import NOT_A_NUMBER, TokenChoice, random_stream
+from zlaunch.tasks.language.sampling.sampler import Sampling
+from zlaunch.tasks.language.sampling.token_choice import NOT_A_NUMBER, TokenChoice, random_stream
 
 SIZE = 150  # three blocks, of which the last is not full
 LOGITS = torch.randn(SIZE, generator=torch.Generator().manual_seed(0)) * 1.5

@@ -20,10 +20,10 @@ from zlaunch.models.quantized import QuantizedLinear
 from zlaunch.models.schemes import FourBit
 from zlaunch.spec.schema import TrainSpec
 from zlaunch.tasks.language import loss, packing
-from zlaunch.tasks.language.decoders import SharedPrefix
 from zlaunch.tasks.language.kernels import AttentionKernels, liger_obstacle, use_liger
 from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.model import text_inputs
+from zlaunch.tasks.language.sampling.decoders import SharedPrefix
 from zlaunch.tensors.reader import PRECISIONS
 from zlaunch.zero.optimizers import make_optimizer
 

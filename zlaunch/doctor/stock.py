@@ -20,8 +20,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from zlaunch.doctor import stock_flux
 from zlaunch.doctor.jobs import EOS, GENERATIONS, LORA_RANK, NEW_TOKENS, WORDS, Job, Shape
-from zlaunch.tasks.language.sampler import Sampling
-from zlaunch.tasks.language.token_choice import TokenChoice, random_stream
+from zlaunch.tasks.language.sampling.sampler import Sampling
+from zlaunch.tasks.language.sampling.token_choice import TokenChoice, random_stream
 from zlaunch.tensors.reader import PRECISIONS, TensorInfo
 from zlaunch.tensors.writer import write_tensors
 

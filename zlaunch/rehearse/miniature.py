@@ -37,7 +37,7 @@ from zlaunch.tasks.language.base import LanguageTask, row_format_of
 from zlaunch.tasks.language.data import open_data
 from zlaunch.tasks.language.distill import Distill
 from zlaunch.tasks.language.frozen import FrozenFiles
-from zlaunch.tasks.language.grpo import Grpo
+from zlaunch.tasks.language.grpo.task import Grpo
 
 CONTROL_COLUMN = "control"
 RANKS = 2

@@ -30,8 +30,8 @@ from zlaunch.tasks.language.divergence import MEASURES, Divergence
 from zlaunch.tasks.language.frozen import FrozenFiles, FrozenModel
 from zlaunch.tasks.language.kinds import CAUSAL
 from zlaunch.tasks.language.loss import Head, TokenLosses
-from zlaunch.tasks.language.on_policy import OnPolicy, examples_of, length_measures
 from zlaunch.tasks.language.packing import packing_obstacle
+from zlaunch.tasks.language.sampling.on_policy import OnPolicy, examples_of, length_measures
 from zlaunch.tasks.language.teacher import check_context, check_tokens, check_writes_text, with_teacher
 from zlaunch.tasks.language.tokenizer import Tokenization
 from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner

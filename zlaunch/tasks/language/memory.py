@@ -14,14 +14,14 @@ from zlaunch.models.tiling import TiledLayer, tiled_layers
 from zlaunch.models.trace import trace_memory
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import CPU, FP32, Activations, GenerationSizes
-from zlaunch.tasks.language.decoders import SharedPrefix, Uncached, decoder_for
 from zlaunch.tasks.language.export import COMPONENT
 from zlaunch.tasks.language.kernels import AttentionKernels
-from zlaunch.tasks.language.lean_layers import packed_bytes
 from zlaunch.tasks.language.loss import LOGITS_AT_ONCE, ExtraInputs, LogitTransform, TokenLosses, linear_head
 from zlaunch.tasks.language.packing import QUERIES_AT_ONCE
 from zlaunch.tasks.language.padded_rows import has_no_square_masks
 from zlaunch.tasks.language.rope import same_rope_until
+from zlaunch.tasks.language.sampling.decoders import SharedPrefix, Uncached, decoder_for
+from zlaunch.tasks.language.sampling.lean_layers import packed_bytes
 from zlaunch.tasks.language.shape import Shape
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tensors.reader import PRECISIONS

@@ -16,7 +16,7 @@ from zlaunch.tasks.language.loss import TokenLosses
 from zlaunch.tasks.language.model import text_inputs
 from zlaunch.tasks.language.packing import PACKABLE, masks_from, packed_inputs, packing_obstacle
 from zlaunch.tasks.language.padded_rows import padded_attention
-from zlaunch.tasks.language.prefix_cache import PrefixCache
+from zlaunch.tasks.language.sampling.prefix_cache import PrefixCache
 from zlaunch.tensors.upload import upload
 
 # tests/tasks/test_decoders.py compares each of these with the stock model's uncached logits.

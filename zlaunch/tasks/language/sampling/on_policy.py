@@ -10,10 +10,10 @@ from zlaunch.errors import Activity, during
 from zlaunch.progress import Progress
 from zlaunch.tasks.base import GenerationSizes
 from zlaunch.tasks.language.base import LanguageTask
-from zlaunch.tasks.language.decoders import note_slow_sampling
 from zlaunch.tasks.language.memory import generation_sizes
-from zlaunch.tasks.language.model_sampler import ModelSampler
-from zlaunch.tasks.language.sampler import Completion, Group, Sampler, Sampling
+from zlaunch.tasks.language.sampling.decoders import note_slow_sampling
+from zlaunch.tasks.language.sampling.model_sampler import ModelSampler
+from zlaunch.tasks.language.sampling.sampler import Completion, Group, Sampler, Sampling
 from zlaunch.tasks.language.tokenizer import stop_tokens
 from zlaunch.tasks.rollouts import Mean, RolloutRunner
 

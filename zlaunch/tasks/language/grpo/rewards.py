@@ -30,7 +30,7 @@ from zlaunch.spec.rewards import MENDING, reward_entries
 from zlaunch.spec.schema import RewardSpec
 from zlaunch.tasks.base import Inputs
 from zlaunch.tasks.language.base import LanguageTask
-from zlaunch.tasks.language.reward_model import RewardModel, reward_files
+from zlaunch.tasks.language.grpo.reward_model import RewardModel, reward_files
 from zlaunch.tasks.rollouts import Mean, RolloutRunner
 
 KEY = "grpo.rewards"

@@ -13,12 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from zlaunch.errors import ZlaunchError
 from zlaunch.spec.schema import Auto
-from zlaunch.tasks.language.decoders import Decoder, SharedPrefix, Uncached, decoder_for, takes_unequal_prompts
-from zlaunch.tasks.language.lean_layers import lean_layers, packed_bytes
-from zlaunch.tasks.language.prefix_cache import filling_gaps
 from zlaunch.tasks.language.rope import same_rope_until
-from zlaunch.tasks.language.sampler import Completion, Group, Sampling
-from zlaunch.tasks.language.token_choice import NOT_A_NUMBER, TokenChoice, random_stream
+from zlaunch.tasks.language.sampling.decoders import Decoder, SharedPrefix, Uncached, decoder_for, takes_unequal_prompts
+from zlaunch.tasks.language.sampling.lean_layers import lean_layers, packed_bytes
+from zlaunch.tasks.language.sampling.prefix_cache import filling_gaps
+from zlaunch.tasks.language.sampling.sampler import Completion, Group, Sampling
+from zlaunch.tasks.language.sampling.token_choice import NOT_A_NUMBER, TokenChoice, random_stream
 from zlaunch.tasks.language.tokenizer import position_limit
 from zlaunch.tasks.rollouts import RolloutRunner
 from zlaunch.tensors.reader import TensorStream

@@ -21,13 +21,13 @@ from zlaunch.progress import Progress
 from zlaunch.rewards.functions import KEYWORDS
 from zlaunch.spec import Spec
 from zlaunch.tasks.base import Activations, DataPreview, Inputs
-from zlaunch.tasks.language.advantages import advantages_of, has_signal, spread
 from zlaunch.tasks.language.base import LanguageTask
+from zlaunch.tasks.language.grpo.advantages import advantages_of, has_signal, spread
+from zlaunch.tasks.language.grpo.rewards import PromptGroup, Rewards, Scores
 from zlaunch.tasks.language.loss import cross_entropy
-from zlaunch.tasks.language.on_policy import OnPolicy, examples_of, length_measures
 from zlaunch.tasks.language.reference import Reference, disable_base_dropout
-from zlaunch.tasks.language.rewards import PromptGroup, Rewards, Scores
-from zlaunch.tasks.language.sampler import Completion
+from zlaunch.tasks.language.sampling.on_policy import OnPolicy, examples_of, length_measures
+from zlaunch.tasks.language.sampling.sampler import Completion
 from zlaunch.tasks.rollouts import Mean, Rollout, RolloutRunner
 from zlaunch.tensors.upload import upload
 

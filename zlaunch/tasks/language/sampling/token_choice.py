@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from zlaunch.tasks.language.sampler import Sampling
+from zlaunch.tasks.language.sampling.sampler import Sampling
 from zlaunch.tensors.upload import upload
 
 NOT_A_NUMBER = -1  # is drawn from logits that hold NaN or infinity
