@@ -19,6 +19,7 @@ from zlaunch.errors import UsageError
 from zlaunch.evaluate.command import run_evaluation
 from zlaunch.progress import Progress
 from zlaunch.spec import SpecFile
+from zlaunch.tasks.language.reward import shared_prompt
 
 HELD_OUT = rewarding.pairs(5, seed=1)
 
@@ -311,3 +312,8 @@ def test_a_changed_score_is_changed_data(tmp_path, llama):
     tasks = [checked_task(rewarding.spec_of(tmp_path, llama, [SCORES[0] | {"score": one}]))[0] for one in (1, "1.0", 2)]
     first, alike, other = (task.identity()["data"] for task in tasks)
     assert first == alike != other
+
+
+@pytest.mark.parametrize(("prompt", "opening"), [("Which star?\nassistant\n", "The "), ("[INST] Which? [/INST] ", "")])
+def test_a_pair_is_shown_with_whole_answers(prompt, opening):
+    assert shared_prompt([f"{prompt}{opening}sun.", f"{prompt}{opening}star."]) == prompt

@@ -29,6 +29,7 @@ from zlaunch.tasks.language.reference import disable_base_dropout
 from zlaunch.tasks.language.tokenizer import Tokenization
 from zlaunch.tensors.upload import upload
 
+MOST_OF_AN_OPENING = 60  # characters
 SHOWN_OF_A_SIDE = 250  # characters, so that the report has room for both
 
 
@@ -116,8 +117,7 @@ class Reward(HeadTask):
         if not self._pairs:
             expected = f"{json.loads(record['values'])['score']:g}"
             return Scored(texts[0], expected, f"{scores[0]:.4f}", record["where"], scores=scores)
-        shared = commonprefix(texts)
-        prompt = shared[: max(shared.rfind(" "), shared.rfind("\n")) + 1]
+        prompt = shared_prompt(texts)
         chosen, rejected = (_shortened(text[len(prompt) :].strip()) for text in texts)
         generated = f"chosen {scores[0]:.4f}, rejected {scores[1]:.4f}"
         return Scored(prompt, f"chosen: {chosen}\nrejected: {rejected}", generated, record["where"], scores=scores)
@@ -126,6 +126,14 @@ class Reward(HeadTask):
 def _sides(tokens: list[int], split: int) -> list[list[int]]:
     """A pair's two sequences, or the one of a text with a score."""
     return list(filter(None, (tokens[:split], tokens[split:])))
+
+
+def shared_prompt(texts: list[str]) -> str:
+    """What a pair's sides begin with. Answers that open alike on a line of their own keep those words."""
+    shared = commonprefix(texts)
+    line = shared.rfind("\n") + 1
+    is_short = line and len(shared) - line <= MOST_OF_AN_OPENING
+    return shared[: line if is_short else max(line, shared.rfind(" ") + 1)]
 
 
 def _shortened(text: str) -> str:
