@@ -124,6 +124,7 @@ def test_the_sides_of_a_pair_are_read_whole(row, expected):
     [
         {"prompt": "q", "completion": "a", "score": ""},
         {"prompt": "q", "completion": None, "score": 1},
+        {"prompt": "Total", "completion": "", "score": 17},
         {"prompt": "q", "chosen": "a", "rejected": None},
         {"prompt": turns("q"), "chosen": turns("q", "a")[1:], "rejected": []},
         {"messages": turns("q"), "score": 1},

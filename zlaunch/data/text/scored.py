@@ -57,9 +57,11 @@ def texts_of(row: Row) -> Sequence[Text]:
 
 
 def parse_scored(row: Row) -> Sequence[Text]:
-    """An empty answer is one that the model should learn to score. A null cell is a missing one, and drops the row."""
-    answers = (row[name] for name in (*SIDES, "rejected_response", "completion", "output") if name in row)
-    if any(is_empty(answer) and answer != "" for answer in answers) or None in values_of(row).values():
+    """A row that lacks an answer is dropped. Only in a pair is an empty text one: alone, it may be a table's total."""
+    sides = (row[name] for name in (*SIDES, "rejected_response") if name in row)
+    lacks_answer = any(is_empty(side) and side != "" for side in sides)
+    lacks_answer |= any(is_empty(row[name]) for name in ("completion", "output") if name in row)
+    if lacks_answer or None in values_of(row).values():
         return [Document("")]
     return texts_of(row)
 
