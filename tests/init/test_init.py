@@ -62,6 +62,7 @@ def test_each_starter_trains_on_a_tiny_model(task, llama, pipeline_of):
         small = [f"model={pipeline_of('sd')}", "data.resolution=16", "eval.inference_steps=2"]
     else:
         small = [f"model={llama}", "train.epochs=null", *([] if task == "reward" else ["eval.max_new_tokens=2"])]
+        small += [f"distill.teacher={llama}"] if task == "distill" else []
     job = jobs.forked(Path("a b/spec.yaml"), *small, "train.steps=2", "launch.device=cpu")
 
     assert job.output == Path("a b/runs/spec").resolve()

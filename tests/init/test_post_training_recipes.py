@@ -403,14 +403,14 @@ def test_rewards_that_only_a_script_names():
         ("grpo.num_generations=4", "`grpo.generations`"),
         ("grpo.epsilon=0.2", "nothing is clipped"),
         ("train.simpo_gamma=1", "`train.margin`"),
-        ("distill.beta=1", "`distill.kl`"),
+        ("task=distill distill.beta=1", "`distill.kl`"),
         ("rl=kto", "`task`"),
     ],
 )
 def test_another_tools_key_in_a_spec_gets_our_name(override, advice):
     converted(GRPO)
     with pytest.raises(UsageError, match=advice):
-        SpecFile(Path("spec.yaml"), [override])
+        SpecFile(Path("spec.yaml"), override.split())
 
 
 NAMES = """beta loss_type loss_weights rpo_alpha cpo_alpha simpo_gamma gamma_beta_ratio label_smoothing pref_loss

@@ -54,6 +54,8 @@ def plan_for_7b(on, length, rows=1000, precompute=0, validation=0, examples=None
         examples=examples or Examples(None, np.full(rows, length), np.ones(rows)),
         validation=Examples(None, np.full(9, validation), np.ones(9)) if validation else None,
         unit="tokens",
+        sequences=1,
+        longest_rollout_row=lambda: 0,
         sample_size=lambda: (0, 0),
         split_obstacle=lambda: "these tests are of whole rows",
         activations=replace(activations(model, component, "bf16", length, "cuda"), precompute=precompute),

@@ -185,6 +185,7 @@ def test_overrides(load):
         ("eval: {every: soon}", "epoch, 0.5 epochs, or auto"),
         ("train: {betas: 0.9}", "`train.betas` must be two numbers"),
         ("hub: {private: false}", "`hub.repo` is missing. Add it."),
+        ("distill: {kl: reverse}", "`distill.teacher` is missing. Add it."),
         ("hub: {repo: a/b, token: x}", "Set HF_TOKEN"),
         ("options: {a: 1}", "`options` is for your own code"),
         ("load_in_4bit: true", "Did you mean `model.quantize`?"),

@@ -23,7 +23,7 @@ LOSSES = [5.0, 4.0, 4.5, 2.5, 2.5, math.nan, 3.0, 9.0, 1.0, 2.0]
 def with_those_losses(run, work=faults.train_rank):
     from zlaunch.training.loop import Loop
 
-    Loop._validation_loss = lambda _loop, step, _rows: LOSSES[step]
+    Loop._validation_loss = lambda _loop, step: LOSSES[step]
     work(run)
 
 
@@ -204,7 +204,7 @@ def with_the_real_measures(run):
     from zlaunch.training.loop import Loop
 
     real = Loop._validation_loss
-    Loop._validation_loss = lambda loop, step, rows: 0 * real(loop, step, rows) + LOSSES[step]
+    Loop._validation_loss = lambda loop, step: 0 * real(loop, step) + LOSSES[step]
     faults.train_rank(run)
 
 

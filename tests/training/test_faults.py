@@ -181,7 +181,7 @@ def test_moments_that_are_not_finite_are_never_saved(tmp_path, llama, data):
 def with_validation_losses(losses, run):
     from zlaunch.training.loop import Loop
 
-    Loop._validation_loss = lambda _loop, step, _rows: losses[step]
+    Loop._validation_loss = lambda _loop, step: losses[step]
     faults.train_rank(run)
 
 

@@ -243,7 +243,7 @@ def _as_written(location: Key) -> Key:
 
 
 def missing(key: Key) -> str:
-    if _entry_around(key) or key[0] == "hub":
+    if _entry_around(key) or key[0] in ("hub", "grpo", "distill"):
         return f"`{dotted(key)}` is missing. Add it."
     return f"`{dotted(key)}` is missing. Add it: a spec needs task, model, data and output."
 
