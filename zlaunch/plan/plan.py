@@ -18,7 +18,7 @@ from zlaunch.plan.workload import ModelSizes, Workload
 from zlaunch.spec import Spec
 from zlaunch.spec.optimizer import check_muon_has_work
 from zlaunch.spec.schema import epochs_in
-from zlaunch.tasks.base import FP32
+from zlaunch.tasks.base import FP32, GenerationSizes
 
 # For a curve alone, a run of few steps does not write a large checkpoint at each evaluation.
 FEW_STEPS = 1000
@@ -37,6 +37,7 @@ class Plan:
     timetable: Timetable
     rows_per_step: int  # With `train.batch_tokens`, most steps have fewer.
     most_tokens: int | None = None  # in a micro-batch, where its sequences are packed
+    generation: GenerationSizes | None = None  # where a rollout samples
     memory: Memory | None = None  # None for a script
     least_memory: Memory | None = None  # with every "auto" at its tightest
 
@@ -96,6 +97,7 @@ def plan_for(spec: Spec, workload: Workload, machine: Machine, long_rows: LongRo
         workload.timetable,
         rows_per_step=workload.rows_per_step,
         most_tokens=most_tokens,
+        generation=workload.activations.generation,
         memory=memory,
         least_memory=min(least, memory, key=lambda estimate: estimate.peak),
     )

@@ -82,7 +82,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         **_inherited_fp32(spec_file, plan, machine),
         "Weights": _weights(plan),
         "Batch": f"{_batch(plan, task)} a step: {_batch_split(plan, task)}",
-        **_sampling(plan, task),
+        **_sampling(plan),
         **({"Long rows": words} if (words := long_rows_in_words(spec)) else {}),
         **({"Memory": _memory_needed(plan)} if plan.memory else {}),
         "Steps": f"{plan.steps:,} ({about}{plan.steps_per_epoch:,} an epoch){evaluations}",
@@ -214,8 +214,8 @@ def _weights(plan: Plan) -> str:
     return f"{share} stay gathered on each rank ({size}), for speed; zero.resident=false saves that memory"
 
 
-def _sampling(plan: Plan, task: Task) -> dict[str, str]:
-    if not (generation := task.activations.generation):
+def _sampling(plan: Plan) -> dict[str, str]:
+    if not (generation := plan.generation):
         return {}
     spec = plan.spec
     tokens = max(generation.least_tokens, min(int(spec.train.cache_tokens), generation.tokens))
