@@ -60,7 +60,7 @@ def derived_lines(spec_file: SpecFile, plan: Plan, task: Task, machine: Machine)
         where += f" of {spec.launch.nodes} machines"
     validation = f", and {len(task.validation):,} for validation" if task.validation else ""
     targets = int(task.examples.targets.sum())
-    is_news = targets != len(task.examples) and not task.activations.generation  # Completions are not known yet.
+    is_news = targets != len(task.examples) and not plan.generation  # Completions are not known yet.
     trained = f" with {targets:,} trained {task.unit}" if is_news else ""
     offload = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and parameters offloaded"}
     times = 1 + plan.timetable.times_due(spec.eval.every, 0)
