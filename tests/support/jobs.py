@@ -161,4 +161,5 @@ def _rank(rank, variables, work):
 
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), **{LAUNCHER_VARIABLE: str(os.getppid())})
     torch.set_num_threads(1)
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))  # launchers.py says why.
     serve(work or train_rank)
