@@ -42,7 +42,8 @@ class OnPolicy:
 
         `constants` are further columns of a batch, with one value for all examples.
         """
-        longest = np.minimum(prompt_lengths + self._sampling.max_new_tokens, self._task.tokenization.max_length)
+        limit = np.int64(self._task.tokenization.max_length)  # Mamba has none, and sys.maxsize overflows an int32.
+        longest = np.minimum(prompt_lengths + self._sampling.max_new_tokens, limit)
         sizes = np.maximum(given.sizes, longest)
         targets = np.maximum(given.targets, sizes - prompt_lengths)
 
